@@ -1,0 +1,1 @@
+//! The `client_config` module.

@@ -1,0 +1,83 @@
+//! What a policy asks of the kernel: which outside processes a domain may touch, and how often.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use guard_common::Rights;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Scope {
+    pub targets: Vec<TargetRule>,
+    /// Attaches to targets, counted per process. `None` is [`AttachCap::DEFAULT`].
+    pub attach_cap: Option<AttachCap>,
+}
+
+/// One item of a policy's `targets`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TargetRule {
+    pub selector: Selector,
+    #[serde(with = "rights_by_name")]
+    pub rights: Rights,
+    /// Also covers what the target forks from now on.
+    pub children: bool,
+    pub lifetime: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Selector {
+    Pid(u32),
+    /// A path in the cgroup v2 tree, such as `/system.slice/web.service`.
+    Cgroup(PathBuf),
+    Unit(String),
+    Container(String),
+    /// One interpreter matches every script, so an executable always comes with a user.
+    Executable {
+        path: PathBuf,
+        user: String,
+    },
+}
+
+/// At most `max` attaches in any `window`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttachCap {
+    pub max: u32,
+    pub window: Duration,
+}
+
+impl AttachCap {
+    pub const DEFAULT: Self = Self {
+        max: 10,
+        window: Duration::from_secs(60),
+    };
+    /// The kernel keeps one timestamp for each attach in the window.
+    pub const LARGEST_MAX: u32 = 64;
+}
+
+/// Reads a list of rights' names, such as `["read", "signal"]`.
+pub fn parse_rights<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<Rights, String> {
+    names.into_iter().try_fold(Rights::NONE, |rights, name| {
+        Rights::named(name)
+            .map(|right| rights | right)
+            .ok_or_else(|| {
+                format!("unknown right {name:?}; use inspect, read, control, signal or all")
+            })
+    })
+}
+
+/// For `#[serde(with)]`: rights as a list of names.
+pub mod rights_by_name {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    use super::Rights;
+
+    pub fn serialize<S: Serializer>(rights: &Rights, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_seq(rights.names())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Rights, D::Error> {
+        let names = Vec::<String>::deserialize(input)?;
+        super::parse_rights(names.iter().map(String::as_str)).map_err(D::Error::custom)
+    }
+}
