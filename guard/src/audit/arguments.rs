@@ -1,0 +1,83 @@
+//! What the log keeps of a call's arguments.
+
+use std::io;
+
+use hmac::Mac;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::key::{Key, Signer};
+use super::{clip, redact_value};
+
+const MOST_NAMES: usize = 64;
+const NAME_LIMIT: usize = 128;
+/// Of the 32 bytes of the MAC.
+const DIGEST_BYTES: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Arguments {
+    pub names: Vec<String>,
+    /// Equal for equal arguments in any key order. Keyed, so that short values cannot be guessed.
+    pub digest: String,
+    /// The values that the policy asks for, with secrets redacted.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub values: Map<String, Value>,
+}
+
+impl Arguments {
+    pub(super) fn of(key: &Key, arguments: &Value, keeps: impl Fn(&str) -> bool) -> Self {
+        let members = || arguments.as_object().into_iter().flatten().take(MOST_NAMES);
+        let mut signing = Signing(key.for_arguments());
+        // `Signing` takes every byte.
+        let _ = write_canonical(&mut signing, arguments);
+        Self {
+            names: members().map(|(name, _)| clip(name, NAME_LIMIT)).collect(),
+            digest: hex::encode(&signing.0.finalize().into_bytes()[..DIGEST_BYTES]),
+            values: members()
+                .filter(|(name, _)| keeps(name))
+                .map(|(name, value)| (clip(name, NAME_LIMIT), redact_value(name, value)))
+                .collect(),
+        }
+    }
+}
+
+struct Signing(Signer);
+
+impl io::Write for Signing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// JSON with sorted keys and a comma after every item.
+fn write_canonical(output: &mut impl io::Write, value: &Value) -> io::Result<()> {
+    match value {
+        Value::Object(members) => {
+            let mut sorted: Vec<_> = members.iter().collect();
+            sorted.sort_unstable_by_key(|(name, _)| *name);
+            output.write_all(b"{")?;
+            for (name, member) in sorted {
+                serde_json::to_writer(&mut *output, name)?;
+                output.write_all(b":")?;
+                write_canonical(output, member)?;
+            }
+            output.write_all(b"},")
+        }
+        Value::Array(items) => {
+            output.write_all(b"[")?;
+            for item in items {
+                write_canonical(output, item)?;
+            }
+            output.write_all(b"],")
+        }
+        scalar => {
+            serde_json::to_writer(&mut *output, scalar)?;
+            output.write_all(b",")
+        }
+    }
+}
