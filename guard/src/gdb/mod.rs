@@ -1,1 +1,73 @@
-//! The `gdb` module.
+//! Says what a piece of GDB input would do, without running it.
+//!
+//! It works by allow-list: a command gets a harmless class only if its name and
+//! its arguments are both understood, and the rest is [`Class::Unknown`].
+
+mod arguments;
+mod class;
+mod commands;
+mod console;
+mod expression;
+mod machine;
+mod pwndbg;
+#[cfg(test)]
+mod tests;
+mod words;
+
+pub use class::Class;
+
+/// One effect of one command. A command with several effects is reported once for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Command {
+    /// The full name, however it was abbreviated.
+    pub name: &'static str,
+    pub class: Class,
+    /// The process, for every command of [`Class::Attach`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<u32>,
+}
+
+/// Why a text gets no verdict, or is not pure. The messages quote none of the text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unjudged {
+    #[error("it holds a line break or another control character")]
+    ControlCharacter,
+    #[error("a line ends in a backslash, which joins it to the next; write it as one line")]
+    Continuation,
+    #[error("its commands are nested more than {} deep", console::DEEPEST)]
+    TooDeep,
+    #[error(
+        "it holds more than {} commands; send fewer at a time",
+        console::MOST_COMMANDS
+    )]
+    TooMany,
+    #[error("it attaches to something other than a plain PID; give the PID as a number")]
+    NoPid,
+    #[error("it holds a double quote or a backslash, which a server may pass on unescaped")]
+    Quoting,
+    #[error("it {}", .0.meaning())]
+    Impure(Class),
+}
+
+/// Everything that GDB would do on reading `text`, at its console or as GDB/MI.
+pub fn classify(text: &str) -> Result<Vec<Command>, Unjudged> {
+    console::read(text)
+}
+
+/// Checks that an expression or a location only reads, even if a server pastes it into a command.
+pub fn expression_is_pure(text: &str) -> Result<(), Unjudged> {
+    if text.contains(is_control) {
+        return Err(Unjudged::ControlCharacter);
+    }
+    if text.contains(['"', '\\']) {
+        return Err(Unjudged::Quoting);
+    }
+    match expression::effects(text, expression::Strings::Allocated).first() {
+        Some(&effect) => Err(Unjudged::Impure(effect)),
+        None => Ok(()),
+    }
+}
+
+fn is_control(character: char) -> bool {
+    character.is_control() && character != '\t'
+}

@@ -1,0 +1,177 @@
+//! GDB's own commands, and how it resolves an abbreviation.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use super::Class::{self, *};
+
+/// What a command does with the rest of its line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Arguments {
+    /// Never evaluates it.
+    Text,
+    /// May evaluate it: an expression, a location or a count.
+    Expression,
+    /// An expression after options and a `/format`.
+    Formatted,
+    /// Expressions between commas, where a string stays inside GDB.
+    List,
+    /// A file name, and perhaps addresses, unquoted word by word.
+    File,
+    /// Unquotes it word by word, and may evaluate each word.
+    Words,
+    /// Hands it to the shell that starts the program.
+    Program,
+    Pid,
+    /// Source in another language, which runs on to `end` if the line has none.
+    Source,
+    /// A command that starts with `|` after the target's kind.
+    Connection,
+    Info,
+    Set,
+    With,
+    Pipe,
+    Eval,
+    Interpreter,
+    /// A selection, or `apply` and another command.
+    Selection,
+    /// Flags and another command.
+    Applied,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Entry {
+    pub name: &'static str,
+    pub class: Class,
+    pub arguments: Arguments,
+}
+
+/// Commands between spaces, each with its aliases after commas.
+pub(super) type Group = (Class, Arguments, &'static str);
+pub(super) type Index = BTreeMap<&'static str, Entry>;
+
+/// Commands with no class are listed too: their names decide what an abbreviation means.
+const GROUPS: &[Group] = {
+    use Arguments::*;
+    &[
+        (
+            Inspect,
+            Text,
+            "apropos demangle echo help,h pwd forward-search,fo,search reverse-search,rev",
+        ),
+        (
+            Inspect,
+            Expression,
+            "backtrace,bt,where down,dow,dwn,do down-silently inferior list,l select-frame show \
+             undisplay up up-silently",
+        ),
+        (
+            Inspect,
+            Formatted,
+            "call disassemble display output print,p,inspect ptype whatis x",
+        ),
+        (Inspect, List, "find printf"),
+        (Inspect, Info, "info,i,inf"),
+        (Inspect, Set, "set"),
+        (Inspect, With, "with,w"),
+        (Inspect, Eval, "eval"),
+        (Inspect, Interpreter, "interpreter-exec"),
+        (Inspect, Selection, "frame,f task thread,t"),
+        (Inspect, Applied, "faas taas tfaas"),
+        (
+            Breakpoint,
+            Expression,
+            "awatch break,b,br,bre,brea break-range catch clear,cl condition delete,d,del \
+             disable,dis,disa enable,en hbreak ignore rwatch tbreak tcatch thbreak watch",
+        ),
+        (Breakpoint, List, "dprintf"),
+        (Breakpoint, Text, "rbreak skip"),
+        (
+            Step,
+            Expression,
+            "advance continue,c,fg finish,fin next,n nexti,ni reverse-continue,rc reverse-finish \
+             reverse-next,rn reverse-nexti,rni reverse-step,rs reverse-stepi,rsi step,s stepi,si \
+             until,u",
+        ),
+        (Run, Program, "run,r start starti"),
+        (Interrupt, Text, "interrupt"),
+        (Signal, Expression, "kill queue-signal quit,q,exit signal"),
+        (Write, Words, "flash-erase load restore"),
+        (Register, Expression, "init-if-undefined jump,j return"),
+        (Call, Expression, "checkpoint print-object,po"),
+        (Call, Source, "compile,expression"),
+        (Attach, Pid, "attach"),
+        (Detach, Expression, "detach disconnect"),
+        (
+            Load,
+            File,
+            "add-symbol-file exec-file file nosharedlibrary remove-symbol-file symbol-file",
+        ),
+        (Load, Text, "sharedlibrary"),
+        (Target, Connection, "core-file monitor remote target"),
+        (
+            Setting,
+            Text,
+            "add-auto-load-safe-path add-auto-load-scripts-directory cd directory handle path tty unset",
+        ),
+        (
+            Save,
+            Expression,
+            "append dump generate-core-file,gcore save tsave",
+        ),
+        (Shell, Text, "edit make shell,!"),
+        (Shell, Pipe, "pipe,|"),
+        (
+            Script,
+            Source,
+            "document guile,gu guile-repl,gr python,py python-interactive,pi",
+        ),
+        (Script, Expression, "if while"),
+        (
+            Script,
+            Text,
+            "actions alias commands define define-prefix dont-repeat end jit-reader-load \
+             jit-reader-unload macro source",
+        ),
+        (
+            Unknown,
+            Text,
+            "+ - < > add-inferior add-symbol-file-from-memory agent-printf bookmark clone-inferior \
+             collect compare-sections complete explore focus,fs ftrace function goto-bookmark layout \
+             maintenance,mt mem memory-tag new-ui overlay,ov,ovly passcount record,rec refresh \
+             remove-inferiors restart section stop strace tdump teval tfind trace,tp,tr,tra,trac \
+             tstart tstatus tstop tui tvariable update while-stepping,stepping,ws winheight,wh winwidth",
+        ),
+    ]
+};
+
+/// Every spelling in `groups`, with what it names.
+pub(super) fn index(groups: &[Group]) -> Index {
+    let mut index = Index::new();
+    for &(class, arguments, commands) in groups {
+        for spellings in commands.split_whitespace() {
+            let name = spellings
+                .split_once(',')
+                .map_or(spellings, |(name, _)| name);
+            let entry = Entry {
+                name,
+                class,
+                arguments,
+            };
+            index.extend(spellings.split(',').map(|spelling| (spelling, entry)));
+        }
+    }
+    index
+}
+
+/// The command that is spelt `word`, or else the only one whose spelling starts with it.
+pub(super) fn resolve(word: &str) -> Option<Entry> {
+    use std::ops::Bound::{Included, Unbounded};
+    static INDEX: LazyLock<Index> = LazyLock::new(|| index(GROUPS));
+
+    let mut matches = INDEX
+        .range::<str, _>((Included(word), Unbounded))
+        .take_while(|(spelling, _)| spelling.starts_with(word));
+    let (spelling, entry) = matches.next()?;
+    (*spelling == word || matches.next().is_none()).then_some(*entry)
+}

@@ -1,0 +1,241 @@
+//! Finds the side effects of an expression, in the syntax that C, C++, Rust and Go share.
+//!
+//! With no symbols at hand, `(name)(x)` may be a cast or a call. Every such doubt counts as an effect.
+
+use super::Class;
+
+/// Where a string literal may stand without being copied into the program by a call to `malloc`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Strings {
+    /// Only as an argument of a convenience function.
+    Allocated,
+    /// Also as a whole item of the list, as in `printf`.
+    Listed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Token<'a> {
+    /// An identifier, a number, a `$variable` or anything between single quotes.
+    Name(&'a str),
+    String,
+    Operator(&'a str),
+}
+use Token::{Name, Operator};
+
+/// Longest first, as GDB reads them.
+const OPERATORS: [&str; 14] = [
+    "(*)", "<<=", ">>=", "->", "++", "--", "<<", ">>", "<=", ">=", "==", "!=", "&&", "||",
+];
+const ASSIGNMENTS: [&str; 5] = ["=", "<<=", ">>=", "++", "--"];
+/// Words that a parenthesis may follow without making a call.
+const KEYWORDS: [&str; 3] = ["if", "sizeof", "_Alignof"];
+/// Convenience functions that work inside the debugger. The last two are pwndbg's.
+const PURE_FUNCTIONS: [&str; 14] = [
+    "$_any_caller_is",
+    "$_any_caller_matches",
+    "$_as_string",
+    "$_caller_is",
+    "$_caller_matches",
+    "$_cimag",
+    "$_creal",
+    "$_isvoid",
+    "$_memeq",
+    "$_regex",
+    "$_streq",
+    "$_strlen",
+    "$base",
+    "$rebase",
+];
+const TYPE_WORDS: [&str; 26] = [
+    "char",
+    "const",
+    "double",
+    "enum",
+    "float",
+    "int",
+    "long",
+    "short",
+    "signed",
+    "struct",
+    "union",
+    "unsigned",
+    "void",
+    "volatile",
+    "size_t",
+    "ssize_t",
+    "intptr_t",
+    "uintptr_t",
+    "int8_t",
+    "int16_t",
+    "int32_t",
+    "int64_t",
+    "uint8_t",
+    "uint16_t",
+    "uint32_t",
+    "uint64_t",
+];
+
+/// What evaluating `text` may do besides reading, each class once.
+pub(super) fn effects(text: &str, strings: Strings) -> Vec<Class> {
+    let Some(tokens) = tokens(text) else {
+        return vec![Class::Unknown];
+    };
+    let mut effects = Vec::new();
+    // For each open bracket, whether it holds the arguments of a pure function.
+    let mut brackets = Vec::new();
+    let mut in_template = false;
+    for (position, token) in tokens.iter().enumerate() {
+        let (before, rest) = tokens.split_at(position);
+        let after = rest.get(1..).unwrap_or_default();
+        let effect = match *token {
+            Name("$_shell") => Some(Class::Shell),
+            Name("operator") => Some(Class::Call),
+            Operator(operator) if ASSIGNMENTS.contains(&operator) => {
+                Some(assignment(operator, before, after))
+            }
+            Operator("(") => {
+                let pure =
+                    matches!(before.last(), Some(Name(name)) if PURE_FUNCTIONS.contains(name));
+                brackets.push(pure);
+                (!pure && is_callable(before, in_template)).then_some(Class::Call)
+            }
+            // With nothing to index, this is an Objective-C message or a Rust array.
+            Operator("[") => {
+                brackets.push(false);
+                let indexes = matches!(
+                    before.last(),
+                    Some(Name(_) | Operator(")" | "]" | "*" | "(*)"))
+                );
+                (!indexes || matches!(after, [Name(_), Name(_), ..])).then_some(Class::Call)
+            }
+            Operator("{") => {
+                brackets.push(false);
+                None
+            }
+            // Braces hold a type, or else an array that GDB allocates in the program.
+            Operator(closer @ (")" | "]" | "}")) => {
+                brackets.pop();
+                (closer == "}" && !ends_in_type(before, "{")).then_some(Class::Call)
+            }
+            Operator("<") => {
+                in_template = true;
+                None
+            }
+            Token::String => {
+                let stays_inside = brackets
+                    .last()
+                    .copied()
+                    .unwrap_or(strings == Strings::Listed)
+                    && matches!(before.last(), None | Some(Operator("(" | ",")))
+                    && matches!(after.first(), None | Some(Operator(")" | ",")));
+                (!stays_inside).then_some(Class::Call)
+            }
+            _ => None,
+        };
+        effects.extend(effect.filter(|effect| !effects.contains(effect)));
+    }
+    effects
+}
+
+/// Only an assignment that starts with a bare `$name` is known to leave memory alone.
+fn assignment(operator: &str, before: &[Token], after: &[Token]) -> Class {
+    let assigned = match (operator, before, after) {
+        ("++" | "--", [Name(name)], []) | ("++" | "--", [], [Name(name)]) => name,
+        ("=" | "<<=" | ">>=", [Name(name)], _) => name,
+        (
+            "=",
+            [
+                Name(name),
+                Operator("+" | "-" | "*" | "/" | "%" | "&" | "|" | "^"),
+            ],
+            _,
+        ) => name,
+        _ => return Class::Write,
+    };
+    if assigned.starts_with('$') {
+        Class::Register
+    } else {
+        Class::Write
+    }
+}
+
+/// Whether a parenthesis after `before` could open the arguments of a call.
+fn is_callable(before: &[Token], in_template: bool) -> bool {
+    match before {
+        [.., Name(name)] => !KEYWORDS.contains(name),
+        [inside @ .., Operator(")")] => !ends_in_type(inside, "("),
+        [.., Operator(">" | ">>")] => in_template,
+        [.., Operator("]") | Token::String] => true,
+        _ => false,
+    }
+}
+
+/// Whether the tokens since the last `opener` can only be a type.
+fn ends_in_type(tokens: &[Token], opener: &str) -> bool {
+    let mut inside = tokens;
+    let mut pointer = false;
+    while let [rest @ .., Operator("*")] = inside {
+        (inside, pointer) = (rest, true);
+    }
+    // An array's length, as in `{char[8]}`.
+    if let [rest @ .., Operator("["), Name(_), Operator("]")] = inside {
+        inside = rest;
+    }
+    let mut first = None;
+    while let [rest @ .., Name(name)] = inside {
+        (inside, first) = (rest, Some(name));
+    }
+    inside.last() == Some(&Operator(opener))
+        && first.is_some_and(|name| pointer || TYPE_WORDS.contains(name))
+}
+
+/// `None` for text that some language may read in another way than this does.
+fn tokens(mut text: &str) -> Option<Vec<Token<'_>>> {
+    let is_name = |c: char| c.is_ascii_alphanumeric() || matches!(c, '_' | '$');
+    let mut tokens = Vec::new();
+    loop {
+        text = text.trim_start_matches(super::words::BLANKS);
+        let Some(first) = text.chars().next() else {
+            return Some(tokens);
+        };
+        let length = match first {
+            '"' => string_length(text)?,
+            '\'' => quoted_name_length(text)?,
+            _ if is_name(first) => text.find(|c| !is_name(c)).unwrap_or(text.len()),
+            _ if "+-*/%&|^~!<>=?:,.@()[]{}".contains(first) => OPERATORS
+                .iter()
+                .find(|operator| text.starts_with(**operator))
+                .map_or(1, |operator| operator.len()),
+            _ => return None,
+        };
+        let (token, rest) = text.split_at_checked(length)?;
+        tokens.push(match first {
+            '"' => Token::String,
+            _ if first == '\'' || is_name(first) => Name(token),
+            _ => Operator(token),
+        });
+        text = rest;
+    }
+}
+
+/// Languages differ on whether a backslash escapes a quote, so none may precede one.
+fn string_length(text: &str) -> Option<usize> {
+    let (inside, _) = text.get(1..)?.split_once('"')?;
+    (!inside.ends_with('\\')).then_some(inside.len() + 2)
+}
+
+/// A character or a symbol's name, with nothing in it that would be an effect outside the quotes.
+fn quoted_name_length(text: &str) -> Option<usize> {
+    let (inside, _) = text.get(1..)?.split_once('\'')?;
+    let harmless = match inside.as_bytes() {
+        [character] => !b"\"\\".contains(character),
+        [b'\\', escape @ ..] => !escape.is_empty() && escape.iter().all(u8::is_ascii_alphanumeric),
+        name => {
+            !inside.contains("--")
+                && name
+                    .iter()
+                    .all(|c| c.is_ascii_alphanumeric() || b"_-./:@<>,*~ ".contains(c))
+        }
+    };
+    harmless.then_some(inside.len() + 2)
+}
