@@ -1,1 +1,25 @@
-//! The `presets` module.
+//! The built-in policies. Each is an ordinary policy file.
+
+macro_rules! presets {
+    ($($name:literal,)*) => {
+        pub const NAMES: &[&str] = &[$($name,)*];
+
+        pub fn text(name: &str) -> Option<&'static str> {
+            match name {
+                $($name => Some(include_str!(concat!($name, ".yaml"))),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+presets! {
+    "gdb-mcp",
+    "gdb-mcp-readonly",
+    "mcp-debugger",
+    "mcp-debugger-readonly",
+    "pwno",
+    "pwno-readonly",
+    "x64dbg",
+    "x64dbg-readonly",
+}

@@ -1,0 +1,126 @@
+# pwno-mcp 0.2.0, for debugging and exploit development.
+#
+# Shell, Python and pwncli are allowed, so the agent can run any code inside the domain.
+# The caps slow a runaway agent down. The kernel is what keeps it off other processes.
+version: "1"
+description: pwno-mcp with every tool, capped attaches and checked PIDs
+default: deny
+
+counters:
+  attach: {max: 10, window: minute}
+  detach: {max: 10, window: minute}
+  pause: {max: 10, window: minute}
+  debug_session: {max: 10, window: minute}
+  memory_write: {max: 10, window: minute}
+
+tools:
+  # Debug sessions
+  create_debug_session:
+    risk: execute
+    description: starts another GDB
+    limits: [debug_session]
+  close_debug_session: {risk: destructive, description: ends a GDB and the program it started}
+  list_debug_sessions: {risk: read, description: lists the debug sessions of every client}
+  get_session_info: {risk: read, description: describes one debug session}
+
+  # The server pastes these tools' text into a GDB command, so a line break would start a second one.
+  set_file:
+    risk: write
+    description: chooses the program to debug
+    arguments:
+      binary_path: {not_regex: '[\r\n]', on_deny: The path must be one line.}
+  run:
+    risk: execute
+    description: starts the program through a shell
+    arguments:
+      args: {not_regex: '[\r\n]', on_deny: The arguments must be one line.}
+  set_breakpoint:
+    risk: write
+    description: plants a breakpoint, whose condition runs in the program
+    arguments:
+      location: {not_regex: '[\r\n]', on_deny: The location must be one line.}
+      condition: {not_regex: '[\r\n]', on_deny: The condition must be one line.}
+  until:
+    risk: execute
+    description: resumes the program up to a location
+    arguments:
+      locspec: {not_regex: '[\r\n]', on_deny: The location must be one line.}
+  jump:
+    risk: write
+    description: moves the program counter and resumes
+    arguments:
+      locspec: {not_regex: '[\r\n]', on_deny: The location must be one line.}
+  get_context:
+    risk: read
+    description: shows registers, stack and code
+    arguments:
+      context_type: {regex: '^[a-z_ ]*$', on_deny: "Name sections in plain words, such as regs or stack."}
+  get_memory:
+    risk: read
+    description: reads memory, at an address that GDB evaluates
+    arguments:
+      address: {gdb_expression: pure}
+
+  attach:
+    risk: execute
+    description: takes control of a running process
+    effect: attach
+    arguments:
+      pid: {pid: control, exists: true}
+    limits: [attach]
+    log_arguments: [pid]
+  # The only way to patch or detach. What is typed is charged to the same caps as the tools.
+  execute:
+    risk: execute
+    description: runs any GDB command, shell and Python included
+    arguments:
+      command: {gdb_commands: any}
+    limits:
+      - {counter: attach, per_command: [attach]}
+      - {counter: detach, per_command: [detach]}
+      - {counter: pause, per_command: [interrupt]}
+      - {counter: memory_write, per_command: [write]}
+  gdb_interrupt:
+    risk: write
+    description: pauses the program
+    limits: [pause]
+
+  # Stepping and polling are never capped.
+  step_control: {risk: execute, description: steps or continues the program}
+  finish: {risk: execute, description: resumes the program until the function returns}
+  return_from_function: {risk: write, description: drops the current frame}
+  gdb_poll: {risk: read, description: collects what GDB has printed}
+
+  # Processes
+  run_command: {risk: execute, description: runs any program}
+  spawn_process: {risk: execute, description: runs any program in the background}
+  list_processes: {risk: read, description: lists the programs that the server started}
+  get_process:
+    risk: read
+    description: describes any process, and returns a spawned one's output
+    arguments:
+      pid: {pid: inspect, exists: true}
+    log_arguments: [pid]
+  kill_process:
+    risk: destructive
+    description: signals any process
+    arguments:
+      pid: {pid: signal, exists: true}
+    log_arguments: [pid, signal]
+
+  # Python and pwncli
+  execute_python_code: {risk: execute, description: runs any Python}
+  execute_python_script: {risk: execute, description: runs a Python script from the workspace}
+  install_python_packages: {risk: execute, description: downloads packages and runs their build code}
+  list_python_packages: {risk: read, description: lists the installed packages}
+  pwncli: {risk: execute, description: runs a driver written in Python}
+  sendinput: {risk: write, description: writes to a driver's input}
+  checkoutput: {risk: read, description: collects a driver's output}
+  checkevents: {risk: read, description: collects a driver's events}
+  pwncli_stop: {risk: destructive, description: ends a driver}
+  list_pwncli_sessions: {risk: read, description: lists the drivers}
+
+  # These use the network. The decompiler does only if the server was given BINARY_URL.
+  fetch_repo: {risk: write, description: clones a repository into the workspace}
+  get_retdec_status: {risk: read, description: asks the decompiler service for its state}
+  get_decompiled_code: {risk: read, description: asks the decompiler service for source}
