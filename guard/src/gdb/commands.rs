@@ -14,6 +14,8 @@ pub(super) enum Arguments {
     Expression,
     /// An expression after options and a `/format`.
     Formatted,
+    /// An expression of which GDB computes only the type.
+    Type,
     /// Expressions between commas, where a string stays inside GDB.
     List,
     /// A file name, and perhaps addresses, unquoted word by word.
@@ -62,14 +64,15 @@ const GROUPS: &[Group] = {
         (
             Inspect,
             Expression,
-            "backtrace,bt,where down,dow,dwn,do down-silently inferior list,l select-frame show \
+            "backtrace,bt,where down,dow,do down-silently inferior list,l select-frame show \
              undisplay up up-silently",
         ),
         (
             Inspect,
             Formatted,
-            "call disassemble display output print,p,inspect ptype whatis x",
+            "call disassemble display output print,p,inspect x",
         ),
+        (Inspect, Type, "ptype whatis"),
         (Inspect, List, "find printf"),
         (Inspect, Info, "info,i,inf"),
         (Inspect, Set, "set"),
@@ -136,7 +139,7 @@ const GROUPS: &[Group] = {
         (
             Unknown,
             Text,
-            "+ - < > add-inferior add-symbol-file-from-memory agent-printf bookmark clone-inferior \
+            "+ - < > add-inferior add-symbol-file-from-memory adi agent-printf bookmark clone-inferior \
              collect compare-sections complete explore focus,fs ftrace function goto-bookmark layout \
              maintenance,mt mem memory-tag new-ui overlay,ov,ovly passcount record,rec refresh \
              remove-inferiors restart section stop strace tdump teval tfind trace,tp,tr,tra,trac \

@@ -146,6 +146,8 @@ impl Reader {
             Arguments::Formatted => {
                 self.expression(name, without_format(without_options(name, rest)))
             }
+            Arguments::Type if rest.contains('@') => self.add(name, [Class::Call]),
+            Arguments::Type => self.expression(name, without_format(rest)),
             Arguments::List => self.add(name, effects(without_format(rest), Strings::Listed)),
             Arguments::File => match words::unquoted(rest) {
                 Some(words) if words.len() < 2 => Ok(()),

@@ -30,10 +30,9 @@ const ASSIGNMENTS: [&str; 5] = ["=", "<<=", ">>=", "++", "--"];
 /// Words that a parenthesis may follow without making a call.
 const KEYWORDS: [&str; 3] = ["if", "sizeof", "_Alignof"];
 /// Convenience functions that work inside the debugger. The last two are pwndbg's.
-const PURE_FUNCTIONS: [&str; 14] = [
+const PURE_FUNCTIONS: [&str; 13] = [
     "$_any_caller_is",
     "$_any_caller_matches",
-    "$_as_string",
     "$_caller_is",
     "$_caller_matches",
     "$_cimag",
@@ -84,6 +83,9 @@ pub(super) fn effects(text: &str, strings: Strings) -> Vec<Class> {
     // For each open bracket, whether it holds the arguments of a pure function.
     let mut brackets = Vec::new();
     let mut in_template = false;
+    let branches = tokens
+        .iter()
+        .any(|token| matches!(token, Operator("&&" | "||" | "?")));
     for (position, token) in tokens.iter().enumerate() {
         let (before, rest) = tokens.split_at(position);
         let after = rest.get(1..).unwrap_or_default();
@@ -112,10 +114,17 @@ pub(super) fn effects(text: &str, strings: Strings) -> Vec<Class> {
                 brackets.push(false);
                 None
             }
-            // Braces hold a type, or else an array that GDB allocates in the program.
+            // GDB allocates in the program any array that has no address there: one in braces,
+            // one made by a cast, and one made by `@` in an operand whose type alone is computed.
+            Operator("@") => (branches || !brackets.is_empty()).then_some(Class::Call),
             Operator(closer @ (")" | "]" | "}")) => {
                 brackets.pop();
-                (closer == "}" && !ends_in_type(before, "{")).then_some(Class::Call)
+                let makes_array = match closer {
+                    "}" => !ends_in_type(before, "{"),
+                    ")" => before.last() == Some(&Operator("]")) && ends_in_type(before, "("),
+                    _ => false,
+                };
+                makes_array.then_some(Class::Call)
             }
             Operator("<") => {
                 in_template = true;
@@ -173,13 +182,13 @@ fn is_callable(before: &[Token], in_template: bool) -> bool {
 /// Whether the tokens since the last `opener` can only be a type.
 fn ends_in_type(tokens: &[Token], opener: &str) -> bool {
     let mut inside = tokens;
+    // An array's length, as in `{char[8]}`.
+    while let [rest @ .., Operator("["), Name(_), Operator("]")] = inside {
+        inside = rest;
+    }
     let mut pointer = false;
     while let [rest @ .., Operator("*")] = inside {
         (inside, pointer) = (rest, true);
-    }
-    // An array's length, as in `{char[8]}`.
-    if let [rest @ .., Operator("["), Name(_), Operator("]")] = inside {
-        inside = rest;
     }
     let mut first = None;
     while let [rest @ .., Name(name)] = inside {

@@ -32,7 +32,7 @@ const GROUPS: &[Group] = {
             "go nextcall,pc nextjmp,nextjump nextproginstr nextret nextsyscall,nextsc stepover,so \
              stepret stepsyscall,stepsc stepuntilasm xuntil",
         ),
-        (Run, Program, "entry sstart"),
+        (Run, Program, "entry init main sstart"),
         (
             Write,
             Words,

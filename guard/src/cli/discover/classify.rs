@@ -1,0 +1,76 @@
+//! `guard classify`: how the GDB rule reads a command.
+
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+use crate::cli::{NEGATIVE_VERDICT, print, print_json};
+use crate::gdb;
+use crate::text::printable;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Args {
+    /// Check expressions for side effects, as `gdb_expression: pure` does
+    #[arg(long)]
+    expression: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// GDB input; each argument is read on its own
+    #[arg(required = true, allow_hyphen_values = true, value_name = "TEXT")]
+    texts: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Reading<'a> {
+    text: &'a str,
+    commands: Vec<gdb::Command>,
+    /// Why a GDB rule refuses the text, whichever classes it allows.
+    refused: Option<String>,
+}
+
+impl Args {
+    pub(super) fn run(self) -> anyhow::Result<ExitCode> {
+        let readings: Vec<_> = self.texts.iter().map(|text| self.read(text)).collect();
+        if self.json {
+            print_json(&readings)?;
+        } else {
+            readings.iter().try_for_each(show)?;
+        }
+        let refused = readings.iter().any(|reading| reading.refused.is_some());
+        Ok(if refused {
+            NEGATIVE_VERDICT.into()
+        } else {
+            ExitCode::SUCCESS
+        })
+    }
+
+    fn read<'a>(&self, text: &'a str) -> Reading<'a> {
+        let verdict = if self.expression {
+            gdb::expression_is_pure(text).map(|()| Vec::new())
+        } else {
+            gdb::classify(text)
+        };
+        Reading {
+            text,
+            refused: verdict.as_ref().err().map(ToString::to_string),
+            commands: verdict.unwrap_or_default(),
+        }
+    }
+}
+
+fn show(reading: &Reading) -> std::io::Result<()> {
+    print(printable(reading.text))?;
+    match &reading.refused {
+        Some(reason) => print(format_args!("  refused: {reason}")),
+        None if reading.commands.is_empty() => print("  no side effects"),
+        None => reading.commands.iter().try_for_each(|command| {
+            let gdb::Command { name, class, pid } = command;
+            let pid = pid.map(|pid| format!(" (PID {pid})")).unwrap_or_default();
+            print(format_args!(
+                "  {class:<10}  {name} {}{pid}",
+                class.meaning()
+            ))
+        }),
+    }
+}
