@@ -62,6 +62,9 @@ enum Command {
 
 /// Runs the `guard` command with the process's arguments.
 pub fn main() -> ExitCode {
+    if let Some(code) = crate::confine::run_helper() {
+        return code;
+    }
     let Cli { globals, command } = Cli::parse_from(proxy::with_implied_run(std::env::args_os()));
     let outcome = match command {
         Command::Proxy(command) => command.run(&globals),

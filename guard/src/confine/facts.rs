@@ -1,10 +1,12 @@
 //! What a domain tells the rest of the guard about itself.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::process::Process;
+use crate::audit::KernelDenial;
+use crate::process::{Process, proc_entry};
 use crate::scope::{Rights, rights_by_name};
 
 /// What enforces a domain.
@@ -46,6 +48,15 @@ pub struct Member {
     #[serde(flatten)]
     pub process: Process,
     pub parent: u32,
+}
+
+impl Member {
+    pub(super) fn with_pid(pid: u32) -> Option<Self> {
+        Some(Self {
+            process: Process::with_pid(pid)?,
+            parent: proc_entry(pid)?.stat().ok()?.ppid.cast_unsigned(),
+        })
+    }
 }
 
 /// An item of the domain's target list.
@@ -90,6 +101,12 @@ pub enum KernelEvent {
     Denial(KernelDenial),
     /// So many denials were enforced but could not be reported.
     Lost(u64),
+    /// An operator acted on the domain through the daemon.
+    Operator {
+        action: crate::audit::Action,
+        uid: u32,
+        subject: String,
+    },
     /// A target's time ran out or it was revoked; `outcome` says what became of open access.
     TargetClosed {
         target: String,
@@ -99,20 +116,33 @@ pub enum KernelEvent {
     Notice(String),
 }
 
-/// One or more equal operations that the kernel refused.
+/// One of the daemon's domains.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KernelDenial {
-    pub actor: Process,
-    /// A fixed word, such as `ptrace`, `process_vm_writev` or `signal`.
-    pub operation: String,
-    pub target: Option<Process>,
-    /// The signal's number, the file's name or the like.
-    pub detail: Option<String>,
-    pub count: u64,
-    /// Only a look at another process, as `ps` takes: no sign of a bypass.
-    pub passive: bool,
-    /// False under `--observe`, where the operation went through.
-    pub enforced: bool,
-    /// When the first of them happened, in microseconds since the Unix epoch.
-    pub time_us: u64,
+pub struct DomainReport {
+    pub name: String,
+    pub owner: u32,
+    /// What was adopted, in words; `None` for a launched domain.
+    pub adopted: Option<String>,
+    /// The PID of the `guard run` or `guard exec` that receives its events.
+    pub guard: Option<u32>,
+    pub cgroup: PathBuf,
+    pub observe: bool,
+    pub frozen: bool,
+    pub members: Vec<Member>,
+    pub targets: Vec<Target>,
+    /// Denials that were enforced but could not be reported.
+    pub lost_events: u64,
+    /// Ways out of this domain that the kernel tier does not close.
+    pub unprotected: Vec<String>,
+}
+
+/// Whether the backend can have had a hand in a policy file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Seal {
+    /// It cannot.
+    Held,
+    /// The file is new to the domain. It is sealed now, but was open to the backend before.
+    Fresh,
+    /// The backend can write to it, for the given reason.
+    Unprotected(String),
 }

@@ -1,0 +1,69 @@
+//! The last steps before the backend's first instruction.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::sys::signal::SigSet;
+
+use super::{Entry, Orders};
+use crate::confine::{ebpf, landlock};
+use crate::process::proc_entry;
+use crate::sys;
+
+/// Confines this process and becomes `command`. With no command, returns once confined.
+pub(super) fn run(orders: &Orders, command: &[OsString]) -> io::Result<()> {
+    match &orders.entry {
+        Entry::Unconfined => {}
+        Entry::Landlock(files) => proven(|| landlock::enter(files.as_ref()))?,
+        Entry::Ebpf {
+            domain,
+            observe: true,
+        } => ebpf::join(*domain)?,
+        Entry::Ebpf { domain, .. } => proven(|| ebpf::join(*domain))?,
+        Entry::Seal { backend, file } => return landlock::seal_later(*backend, file),
+    }
+    let Some((program, arguments)) = command.split_first() else {
+        return Ok(());
+    };
+    let mut backend = Command::new(program);
+    backend.args(arguments);
+    // The guard's own settings may hold secrets, such as the webhook's key.
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"GUARD_") {
+            backend.env_remove(name);
+        }
+    }
+    if !matches!(orders.entry, Entry::Unconfined) {
+        sys::close_others_on_exec()?;
+    }
+    SigSet::empty().thread_set_mask()?;
+    let cause = backend.exec();
+    Err(io::Error::other(format!("{}: {cause}", program.display())))
+}
+
+/// Runs `confine`, and sees the kernel refuse afterwards what it allowed before.
+fn proven(confine: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    let outsider = proc_entry(std::os::unix::process::parent_id())
+        .ok_or_else(|| io::Error::other("the self-test needs /proc to be mounted"))?;
+    // The kernel shows the address of a stack only to those who pass the ptrace check.
+    let may_inspect = || {
+        outsider
+            .stat()
+            .map(|stat| stat.startstack != 0)
+            .map_err(io::Error::other)
+    };
+    if !may_inspect()? {
+        return Err(io::Error::other(
+            "the self-test proves nothing here, as even an unconfined process is refused",
+        ));
+    }
+    confine()?;
+    if may_inspect()? {
+        return Err(io::Error::other(
+            "the kernel accepted the rules but does not enforce them",
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,222 @@
+//! Starting a backend and ending it.
+//!
+//! The guard runs itself twice more. The *keeper* stays outside the domain and
+//! outlives every process in it. Its child, the *entrant*, confines itself,
+//! checks that it is confined, and only then becomes the backend.
+
+mod entrant;
+mod keeper;
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStdin, ChildStdout};
+
+use super::Error;
+use super::guarded_files::GuardedFiles;
+use crate::sys;
+
+const KEEPER: &str = "--guard-keeper";
+const ENTRANT: &str = "--guard-entrant";
+
+/// How long a backend has to leave by itself once its input is closed.
+const LEAVE_GRACE: Duration = Duration::from_secs(1);
+
+/// Where a backend's standard input and output lead. Standard error is always the guard's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Streams {
+    Piped,
+    /// The guard's own, with its terminal.
+    Inherited,
+    /// No input; output goes to standard error.
+    Quiet,
+}
+
+/// What the entrant does to itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Entry {
+    Unconfined,
+    /// With the files to guard in a mount namespace, where the host allows one.
+    Landlock(Option<GuardedFiles>),
+    Ebpf {
+        domain: u64,
+        observe: bool,
+    },
+    /// Enters no domain: makes one more file read-only for a running Landlock backend.
+    Seal {
+        backend: u32,
+        file: std::path::PathBuf,
+    },
+}
+
+/// What the guard sends to a helper, as one line.
+#[derive(Serialize, Deserialize)]
+struct Orders {
+    entry: Entry,
+    keep_terminal: bool,
+}
+
+/// A helper's answer, as one line: the backend's PID, or why there is none.
+type Report = Result<u32, String>;
+
+/// A running backend. Dropping it ends it, with all that it started.
+pub struct Backend {
+    pub stdin: Option<ChildStdin>,
+    pub stdout: Option<ChildStdout>,
+    keeper: Child,
+    /// The keeper ends everything when this closes, however the guard goes.
+    lifeline: tokio::net::UnixStream,
+}
+
+impl Backend {
+    pub(super) async fn start(
+        entry: Entry,
+        command: &[OsString],
+        streams: Streams,
+    ) -> Result<Self, Error> {
+        let failed = |cause: io::Error| Error::Launch(cause.to_string());
+        let (mut helper, lifeline) = helper_command(KEEPER, command).map_err(failed)?;
+        match streams {
+            Streams::Piped => helper.stdin(Stdio::piped()).stdout(Stdio::piped()),
+            Streams::Quiet => helper.stdin(Stdio::null()).stdout(io::stderr()),
+            Streams::Inherited => &mut helper,
+        };
+        let mut keeper = tokio::process::Command::from(helper)
+            .spawn()
+            .map_err(failed)?;
+        let orders = Orders {
+            entry,
+            keep_terminal: streams == Streams::Inherited,
+        };
+        let (lifeline, answer) = exchange(lifeline, &orders).await.map_err(failed)?;
+        let report = serde_json::from_str::<Report>(&answer);
+        let report = report.unwrap_or_else(|_| Err("its keeper ended unexpectedly".into()));
+        report.map_err(Error::Launch)?;
+        Ok(Self {
+            stdin: keeper.stdin.take(),
+            stdout: keeper.stdout.take(),
+            keeper,
+            lifeline,
+        })
+    }
+
+    pub(super) fn keeper_pid(&self) -> Option<u32> {
+        self.keeper.id()
+    }
+
+    /// Waits until the backend and all that it started are gone. Cancel-safe.
+    pub async fn wait(&mut self) -> u8 {
+        self.keeper.wait().await.map_or(u8::MAX, exit_code)
+    }
+
+    /// Closes the backend's input, then sends SIGTERM, then SIGKILL.
+    pub async fn end(mut self) -> u8 {
+        drop(self.stdin.take());
+        if let Ok(code) = tokio::time::timeout(LEAVE_GRACE, self.wait()).await {
+            return code;
+        }
+        // This can only fail where the keeper has gone already.
+        let _ = self.lifeline.shutdown().await;
+        self.wait().await
+    }
+}
+
+/// Has an entrant do `entry` and leave without running anything.
+pub(super) async fn rehearse(entry: Entry) -> Result<(), String> {
+    let attempt = async {
+        let (mut helper, line) = helper_command(ENTRANT, &[])?;
+        helper.stdin(Stdio::null()).stdout(Stdio::null());
+        let mut entrant = tokio::process::Command::from(helper).spawn()?;
+        let orders = Orders {
+            entry,
+            keep_terminal: true,
+        };
+        let (_, complaint) = exchange(line, &orders).await?;
+        io::Result::Ok((entrant.wait().await?, complaint))
+    };
+    match attempt.await.map_err(|error| error.to_string())? {
+        (status, _) if status.success() => Ok(()),
+        (status, complaint) if complaint.is_empty() => {
+            Err(format!("the self-test ended: {status}"))
+        }
+        (_, complaint) => Err(complaint),
+    }
+}
+
+async fn exchange(
+    line: UnixStream,
+    orders: &Orders,
+) -> io::Result<(tokio::net::UnixStream, String)> {
+    line.set_nonblocking(true)?;
+    let mut line = tokio::net::UnixStream::from_std(line)?;
+    line.write_all(&json_line(orders)?).await?;
+    let mut answer = String::new();
+    BufReader::new(&mut line).read_line(&mut answer).await?;
+    Ok((line, answer))
+}
+
+pub(super) fn json_line(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+/// This very program, even if its file has been replaced since.
+pub(super) fn own_program() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("guard");
+    command
+}
+
+/// This program as `role`, and a line to it.
+fn helper_command(role: &str, command: &[OsString]) -> io::Result<(Command, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut helper = own_program();
+    helper
+        .arg(role)
+        .arg(theirs.as_raw_fd().to_string())
+        .args(command);
+    sys::pass_descriptor(&mut helper, OwnedFd::from(theirs));
+    Ok((helper, ours))
+}
+
+/// As a shell reports it.
+fn exit_code(status: ExitStatus) -> u8 {
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    code.and_then(|code| code.try_into().ok())
+        .unwrap_or(u8::MAX)
+}
+
+/// Plays the keeper or the entrant, if this process was started as one.
+pub fn run_helper() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os().skip(1);
+    let role = arguments
+        .next()
+        .filter(|role| role == KEEPER || role == ENTRANT)?;
+    let number = arguments.next()?.to_str()?.parse().ok()?;
+    let mut line = UnixStream::from(sys::inherited_descriptor(number).ok()?);
+    let command: Vec<_> = arguments.collect();
+    let outcome = read_orders(&line).and_then(|orders| match role == OsStr::new(KEEPER) {
+        true => keeper::run(&orders, &command, &mut line),
+        false => entrant::run(&orders, &command).map(|()| 0),
+    });
+    Some(ExitCode::from(outcome.unwrap_or_else(|error| {
+        // With the guard gone there is nobody left to tell.
+        let _ = line.write_all(error.to_string().as_bytes());
+        u8::MAX
+    })))
+}
+
+fn read_orders(line: &UnixStream) -> io::Result<Orders> {
+    use std::io::BufRead;
+    let mut text = String::new();
+    io::BufReader::new(line).read_line(&mut text)?;
+    Ok(serde_json::from_str(&text)?)
+}

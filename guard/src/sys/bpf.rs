@@ -1,0 +1,1 @@
+//! Raw `bpf` calls.
