@@ -1,14 +1,41 @@
-//! Commands that read and write policies.
+//! Commands that read policies, and the pins that they refer to.
+
+mod check;
+mod explain;
+mod pins;
 
 use std::process::ExitCode;
 
-use super::Globals;
+use super::{Globals, print_json};
 
 #[derive(clap::Subcommand)]
-pub(super) enum Command {}
+pub(super) enum Command {
+    /// Report every error in policies, and rules that can never fire
+    #[command(visible_alias = "validate")]
+    Check(check::Arguments),
+    /// Say whether a policy lets a call through, and why
+    Explain(explain::Arguments),
+    /// Print the JSON Schema of policies, for editors
+    Schema,
+    /// Review and accept changed tool definitions
+    #[command(subcommand)]
+    Pins(pins::Command),
+}
 
 impl Command {
-    pub(super) fn run(self, _globals: &Globals) -> anyhow::Result<ExitCode> {
-        match self {}
+    pub(super) fn run(self, globals: &Globals) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Check(arguments) => check::run(arguments),
+            Self::Explain(arguments) => explain::run(arguments),
+            Self::Schema => print_json(&crate::policy::schema()).map(|()| ExitCode::SUCCESS),
+            Self::Pins(command) => command.run(&globals.state()?),
+        }
+    }
+}
+
+fn verdict(positive: bool) -> ExitCode {
+    match positive {
+        true => ExitCode::SUCCESS,
+        false => ExitCode::from(super::NEGATIVE_VERDICT),
     }
 }

@@ -1,0 +1,77 @@
+//! The proof that a request may be forwarded.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Clearance, Denial};
+use crate::policy::Refund;
+
+/// How a call ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Ok,
+    /// A result with `isError`.
+    ToolError,
+    RpcError,
+    Cancelled,
+    /// No answer came, and the server may have done the work.
+    Lost,
+    /// It was never forwarded after all.
+    Unsent,
+}
+
+impl Outcome {
+    pub fn earns(self, refund: Refund) -> bool {
+        match self {
+            Self::Unsent => true,
+            Self::RpcError => refund >= Refund::RpcError,
+            Self::ToolError => refund >= Refund::AnyError,
+            Self::Ok | Self::Cancelled | Self::Lost => false,
+        }
+    }
+}
+
+/// What the store does for a call when it ends. Dropped unsettled, the call counts as lost.
+pub trait Settlement: Send + Sync {
+    fn settle(self: Box<Self>, outcome: Outcome);
+}
+
+/// Can be made only from a decision of the engine.
+#[must_use]
+pub struct Permit(Option<Box<dyn Settlement>>);
+
+impl Permit {
+    /// Frees the call's concurrency slots, and refunds what `outcome` earns. It never blocks.
+    pub fn settle(self, outcome: Outcome) {
+        if let Some(settlement) = self.0 {
+            settlement.settle(outcome);
+        }
+    }
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Permit")
+    }
+}
+
+impl Clearance {
+    /// For the store, once it has charged the bill.
+    pub fn charged(self, settlement: Box<dyn Settlement>) -> Permit {
+        Permit(Some(settlement))
+    }
+
+    /// For a call that costs nothing, or a later round of one that has been charged.
+    pub fn uncharged(self) -> Permit {
+        Permit(None)
+    }
+}
+
+impl Denial {
+    /// For `--observe`, which logs a denial and forwards the request anyway.
+    pub fn overruled(&self) -> Permit {
+        Permit(None)
+    }
+}

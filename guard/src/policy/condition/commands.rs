@@ -1,0 +1,40 @@
+//! Sets of GDB command classes.
+
+use std::fmt;
+
+use super::literal::joined;
+use crate::gdb::{Class, Command};
+
+#[derive(Clone, Debug, Default)]
+pub struct CommandSet(Vec<Class>);
+
+impl CommandSet {
+    /// What [`Self::add`] knows.
+    pub fn words() -> Vec<&'static str> {
+        Class::ALL
+            .iter()
+            .map(|class| class.name())
+            .chain(["any"])
+            .collect()
+    }
+
+    /// Adds a class, or with `any`, all of them. False if `word` is neither.
+    pub fn add(&mut self, word: &str) -> bool {
+        match word.to_lowercase().as_str() {
+            "any" | "all" => self.0.extend(Class::ALL),
+            name if let Some(class) = Class::named(name) => self.0.push(class),
+            _ => return false,
+        }
+        true
+    }
+
+    pub fn contains(&self, command: &Command) -> bool {
+        self.0.contains(&command.class)
+    }
+}
+
+impl fmt::Display for CommandSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&joined(&self.0))
+    }
+}

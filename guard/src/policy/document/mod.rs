@@ -1,0 +1,126 @@
+//! A policy's text as a tree that remembers positions, whether it was JSON or YAML.
+
+mod encoding;
+mod json;
+mod yaml;
+
+use std::collections::HashSet;
+
+pub use encoding::decode;
+
+use super::diagnostic::{Finding, Span};
+
+/// Bounds the recursion of everything that walks the tree.
+const DEEPEST: usize = 48;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub span: Span,
+    pub content: Content,
+}
+
+#[derive(Clone, Debug)]
+pub enum Content {
+    Null,
+    /// Its type is left to the key that reads it, so that `1` and `"1"` can mean the same.
+    Scalar {
+        text: String,
+        quoted: bool,
+    },
+    List(Vec<Node>),
+    Map(Vec<Member>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub key: String,
+    pub key_span: Span,
+    pub value: Node,
+}
+
+impl Node {
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let member = self.members().iter().find(|member| member.key == key)?;
+        Some(&member.value)
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        match &self.content {
+            Content::Scalar { text, .. } => Some(text),
+            _ => None,
+        }
+    }
+
+    /// Empty unless it is a list.
+    pub fn items(&self) -> &[Self] {
+        match &self.content {
+            Content::List(items) => items,
+            _ => &[],
+        }
+    }
+
+    /// Empty unless it is a map.
+    pub fn members(&self) -> &[Member] {
+        match &self.content {
+            Content::Map(members) => members,
+            _ => &[],
+        }
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self.content, Content::Null)
+    }
+}
+
+/// Parses `text` by how it starts, whatever the file is called.
+/// The name only settles what a leading brace opens: JSON, or YAML's flow style.
+pub fn parse(name: &str, text: &str) -> Result<Node, Finding> {
+    let start = text.trim_start();
+    if !["{", "//", "/*"].iter().any(|mark| start.starts_with(mark)) {
+        return yaml::parse(text);
+    }
+    let name = name.to_lowercase();
+    let called_yaml = name.ends_with(".yaml") || name.ends_with(".yml");
+    match json::parse(text) {
+        Err(_) if called_yaml => yaml::parse(text),
+        parsed => parsed,
+    }
+}
+
+fn refuse_repeats(members: &[Member]) -> Result<(), Finding> {
+    let mut seen = HashSet::new();
+    match members.iter().find(|member| !seen.insert(&member.key)) {
+        Some(Member { key, key_span, .. }) => Err(Finding::error(
+            key_span,
+            format!("`{key}` is given twice"),
+            "merge the two, or remove one",
+        )),
+        None => Ok(()),
+    }
+}
+
+fn too_deep(span: &Span) -> Finding {
+    let suggestion = format!("use at most {DEEPEST} levels");
+    Finding::error(span, "this is nested too deeply", suggestion)
+}
+
+/// A parser's complaint, with the likely cause where a word processor has been at the line.
+fn syntax_error(text: &str, span: &Span, language: &str, complaint: &str) -> Finding {
+    let (before, after) = text.split_at(text.floor_char_boundary(span.start));
+    let line = || {
+        let before = before.chars().rev().take_while(|&c| c != '\n');
+        before.chain(after.chars().take_while(|&c| c != '\n'))
+    };
+    let suggestion = if line().any(|c| matches!(c, '“' | '”' | '„' | '‘' | '’')) {
+        "replace the curly quotes with straight ones"
+    } else if line().any(|c| c.is_whitespace() && !c.is_ascii()) {
+        "replace the no-break spaces with ordinary ones"
+    } else if language == "YAML" && line().any(|c| c == '\t') {
+        "indent with spaces, not tabs"
+    } else if language == "YAML" {
+        "check the indentation, and quote text that holds `: `, ` #` or a leading `*`"
+    } else {
+        "check the commas, quotes and brackets just before this point"
+    };
+    Finding::error(span, format!("not {language}: {complaint}"), suggestion)
+}
