@@ -5,6 +5,7 @@
 //! lists the segments, so that a missing one is noticed.
 
 mod arguments;
+mod describe;
 mod event;
 mod key;
 mod line;
@@ -19,6 +20,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use arguments::Arguments;
+pub use describe::Concern;
 pub use event::{
     Action, Call, CallKind, Decision, Event, KernelDenial, Link, Loss, Outcome, Record, Verdict,
 };

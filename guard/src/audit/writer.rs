@@ -133,6 +133,7 @@ impl Log {
     pub fn close(&self) -> Result<(), Error> {
         let mut chain = self.chain();
         let _ = self.catch_up(&mut chain);
+        chain.tap = None;
         match chain.segment.take() {
             Some(mut segment) => self.list(segment.finish(&self.folder)?),
             None => Ok(()),

@@ -1,0 +1,489 @@
+//! Decides a request: rules, PIDs, approval, limits, and last the log.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::approvals::{Claim, Subject};
+use super::pids::{self, Outsider};
+use super::supervisor::Supervisor;
+use super::targets::Hold;
+use super::{Caller, Gate, Outcome, Refusal, lock, refusal, webhook};
+use crate::audit::{self, Call, CallKind, Decision, Event, Verdict};
+use crate::control::Pending;
+use crate::engine::{self, Approval, Clearance, Kind, Permit, Request};
+use crate::policy::{Pinning, Policy};
+use crate::store::Identity;
+use crate::text::{printable, tell};
+
+pub(super) const NAME_LIMIT: usize = 256;
+/// Nobody can review more, and the queue must stay small.
+const LONGEST_REVIEWED: usize = 256 << 10;
+const APPROVAL_RULE: &str = "(approval)";
+const FROZEN: &str = "The backend is frozen after repeated kernel denials, until the operator \
+                      resumes or ends it.";
+
+/// A request that is decided, charged and logged. Forwarding needs one.
+pub struct Admitted {
+    supervisor: Arc<Supervisor>,
+    /// The `seq` of its record.
+    call: u64,
+    since: Instant,
+    /// `None` once it has ended.
+    permit: Option<Permit>,
+    effects: Effects,
+}
+
+#[derive(Default)]
+struct Effects {
+    attaches: bool,
+    detaches: bool,
+    hold: Option<Hold>,
+}
+
+/// What a request has won, short of its record.
+struct Passed {
+    permit: Permit,
+    effects: Effects,
+    claim: Option<Claim>,
+}
+
+/// One request on its way through the gate.
+struct Case<'a> {
+    gate: &'a Gate,
+    caller: &'a Caller,
+    request: Request<'a>,
+    /// A later round of a call that was approved and charged already.
+    continued: bool,
+    record: Call,
+}
+
+impl Gate {
+    /// Dropping the future withdraws the request.
+    pub async fn admit(&self, caller: &Caller, request: Request<'_>) -> Result<Admitted, Refusal> {
+        Case::new(self, caller, request, false).run().await
+    }
+
+    /// Judges and logs a later round of a call, but does not charge it again.
+    pub async fn readmit(
+        &self,
+        caller: &Caller,
+        request: Request<'_>,
+    ) -> Result<Admitted, Refusal> {
+        Case::new(self, caller, request, true).run().await
+    }
+
+    /// Ends a call. The text, if any, tells the agent what the kernel denied meanwhile.
+    pub async fn finish(&self, mut admitted: Admitted, outcome: Outcome) -> Option<String> {
+        self.supervisor.catch_up().await;
+        let denied = admitted.end(outcome);
+        let Effects {
+            attaches,
+            detaches,
+            hold,
+        } = std::mem::take(&mut admitted.effects);
+        if hold.is_some() || detaches {
+            let attached = attaches && outcome == Outcome::Ok;
+            Box::pin(self.targets.after_call(hold, attached, detaches)).await;
+        }
+        let advice = if denied.is_some() && self.supervisor.is_frozen() {
+            FROZEN
+        } else {
+            "The backend may touch only its own processes and the targets that the operator allows."
+        };
+        Some(format!("{}\n{advice}", denied?))
+    }
+
+    pub(super) fn identity<'a>(&'a self, caller: &'a Caller) -> Identity<'a> {
+        Identity {
+            grant: &caller.grant,
+            session: &caller.session,
+            server: &self.server,
+        }
+    }
+
+    fn remember(&self, caller: &Caller) {
+        let mut callers = lock(&self.callers);
+        let known = callers.get(&caller.grant);
+        if known.is_none_or(|known| known.session != caller.session) {
+            callers.insert(caller.grant.clone(), caller.clone());
+        }
+    }
+}
+
+impl Admitted {
+    fn end(&mut self, outcome: Outcome) -> Option<String> {
+        self.permit.take()?.settle(outcome);
+        self.supervisor.journal.defer(Event::Result {
+            call: self.call,
+            outcome: match outcome {
+                Outcome::Ok => audit::Outcome::Ok,
+                Outcome::ToolError => audit::Outcome::ToolError,
+                Outcome::RpcError => audit::Outcome::RpcError,
+                Outcome::Cancelled => audit::Outcome::Cancelled,
+                Outcome::Lost | Outcome::Unsent => audit::Outcome::Lost,
+            },
+            micros: self
+                .since
+                .elapsed()
+                .as_micros()
+                .try_into()
+                .unwrap_or(u64::MAX),
+        });
+        self.supervisor.end_call(self.call)
+    }
+}
+
+impl Drop for Admitted {
+    fn drop(&mut self) {
+        self.end(Outcome::Lost);
+    }
+}
+
+impl<'a> Case<'a> {
+    fn new(gate: &'a Gate, caller: &'a Caller, request: Request<'a>, continued: bool) -> Self {
+        let (kind, name) = (request.kind, request.name);
+        let record = Call {
+            kind: match kind {
+                Kind::Tool => CallKind::Tool,
+                Kind::Prompt => CallKind::Prompt,
+                Kind::Resource => CallKind::Resource,
+                Kind::Method => CallKind::Method,
+                Kind::Reverse => CallKind::Reverse,
+            },
+            name: match kind {
+                // A URI can hold credentials.
+                Kind::Resource => audit::redact_text(name, NAME_LIMIT),
+                _ => audit::clip(name, NAME_LIMIT),
+            },
+            grant: caller.grant.clone(),
+            session: caller.session.clone(),
+            decision: Decision::Allow,
+            rule: None,
+            reason: None,
+            approval: None,
+            continued,
+            arguments: audit::Arguments::default(),
+        };
+        Self {
+            gate,
+            caller,
+            request,
+            continued,
+            record,
+        }
+    }
+
+    async fn run(mut self) -> Result<Admitted, Refusal> {
+        let supervisor = &self.gate.supervisor;
+        let policy = self.gate.policy(self.caller);
+        let keeps = |argument: &str| {
+            let policy = policy
+                .as_ref()
+                .ok()
+                .filter(|_| self.request.kind == Kind::Tool);
+            policy.is_some_and(|p| p.logged_arguments(self.request.name).any(|a| a == argument))
+        };
+        self.record.arguments = supervisor
+            .journal
+            .log
+            .arguments(self.request.arguments, keeps);
+        self.gate.remember(self.caller);
+
+        let judged = match policy {
+            Ok(policy) => self.judge(policy).await,
+            Err(refusal) => Err(refusal),
+        };
+        let passed = match judged {
+            Ok(passed) => passed,
+            Err(refusal) if supervisor.observe => {
+                self.note(Decision::Observe, &refusal);
+                Passed {
+                    permit: refusal.overruled(),
+                    effects: Effects::default(),
+                    claim: None,
+                }
+            }
+            Err(refusal) => {
+                self.note(Decision::Deny, &refusal);
+                supervisor.journal.record(&Event::Call(self.record));
+                return Err(refusal);
+            }
+        };
+        let call = match supervisor.journal.append(&Event::Call(self.record)) {
+            Ok(call) => call,
+            Err(error) => {
+                passed.permit.settle(Outcome::Unsent);
+                return Err(unlogged(&error));
+            }
+        };
+        if let Some(claim) = passed.claim {
+            claim.spend();
+        }
+        // Other requests, a subscription for one, can stay open without driving a debugger.
+        if !matches!(self.request.kind, Kind::Method | Kind::Reverse) {
+            supervisor.begin_call(call);
+        }
+        Ok(Admitted {
+            supervisor: supervisor.clone(),
+            call,
+            since: Instant::now(),
+            permit: Some(passed.permit),
+            effects: passed.effects,
+        })
+    }
+
+    fn note(&mut self, decision: Decision, refusal: &Refusal) {
+        self.record.decision = decision;
+        self.record.rule = Some(refusal.rule.clone());
+        // A rule's own message may quote an argument.
+        let own = [pids::RULE, APPROVAL_RULE].contains(&refusal.rule.as_str());
+        self.record.reason = own.then(|| refusal.message.clone());
+    }
+
+    async fn judge(&mut self, policy: Arc<Policy>) -> Result<Passed, Refusal> {
+        let (clearance, outsiders) = self.clear(&policy).await?;
+        let approval = clearance.approval.as_ref().filter(|_| !self.continued);
+        if approval.is_none() && outsiders.is_empty() {
+            return self.charge(clearance).await;
+        }
+        // Boxed, so that the future of an ordinary call stays small.
+        Box::pin(self.judge_with_approval(policy, clearance, outsiders)).await
+    }
+
+    /// The checks that use nothing up.
+    async fn clear(&self, policy: &Policy) -> Result<(Clearance, Vec<Outsider>), Refusal> {
+        let Gate {
+            supervisor, pins, ..
+        } = self.gate;
+        let clearance = engine::decide(policy, &self.request)?;
+        if supervisor.is_frozen() {
+            return Err(refusal("(tripwire)", FROZEN));
+        }
+        if self.request.kind == Kind::Tool
+            && policy.pinning() == Pinning::Refuse
+            && let Some(refusal) = pins.refusal(self.request.name)
+        {
+            return Err(refusal);
+        }
+        let outsiders = match &supervisor.domain {
+            Some(domain) if !clearance.pids.is_empty() => {
+                Box::pin(pids::check(domain, &clearance.pids)).await?
+            }
+            _ => Vec::new(),
+        };
+        Ok((clearance, outsiders))
+    }
+
+    async fn charge(&self, clearance: Clearance) -> Result<Passed, Refusal> {
+        let effects = Effects {
+            attaches: clearance.attaches,
+            detaches: clearance.detaches,
+            hold: None,
+        };
+        let permit = if self.continued {
+            clearance.uncharged()
+        } else {
+            let identity = self.gate.identity(self.caller);
+            self.gate.counters.reserve(clearance, identity).await?
+        };
+        Ok(Passed {
+            permit,
+            effects,
+            claim: None,
+        })
+    }
+
+    async fn judge_with_approval(
+        &mut self,
+        mut policy: Arc<Policy>,
+        mut clearance: Clearance,
+        outsiders: Vec<Outsider>,
+    ) -> Result<Passed, Refusal> {
+        let gate = self.gate;
+        if gate.observes() {
+            let stopped = match (outsiders.first(), &clearance.approval) {
+                (Some(outsider), _) => self.outside(outsider, None),
+                (None, approval) => refusal(approval.as_ref().map_or("", |a| &a.rule), ""),
+            };
+            self.note(Decision::Observe, &stopped);
+            return self.charge(clearance).await;
+        }
+        let mut subject = Subject {
+            grant: self.caller.grant.clone(),
+            kind: self.record.kind,
+            name: self.request.name.to_owned(),
+            digest: self.record.arguments.digest.clone(),
+            outsiders,
+        };
+        let mut claim = gate.approvals.claim(&subject);
+        if claim.is_none() {
+            self.obtain_approval(&policy, &clearance, &subject).await?;
+            // The policy, the files and the processes may all have changed meanwhile.
+            policy = gate.policy(self.caller)?;
+            let approved = gate.approvals.claim(&subject);
+            let outsiders;
+            (clearance, outsiders) = self.clear(&policy).await?;
+            claim = approved.filter(|_| outsiders.iter().all(|o| subject.outsiders.contains(o)));
+            subject.outsiders = outsiders;
+        }
+        let claim = claim.ok_or_else(|| {
+            let message = "The approval no longer fits: another call used it, or a PID now \
+                           names another process. Call again to ask again.";
+            refusal(APPROVAL_RULE, message)
+        })?;
+        self.record.approval = Some(claim.id.clone());
+        let mut passed = self.charge(clearance).await?;
+        let lifetime = policy.approvals().target_lifetime;
+        match gate
+            .targets
+            .open(&subject.outsiders, lifetime, &claim.id)
+            .await
+        {
+            Ok(hold) => passed.effects.hold = hold,
+            Err(refusal) => {
+                passed.permit.settle(Outcome::Unsent);
+                return Err(refusal);
+            }
+        }
+        passed.claim = Some(claim);
+        Ok(passed)
+    }
+
+    /// Waits for the operator where a rule says so. An attach that only lacks a target is
+    /// refused at once, but put to the operator all the same, so that a retry can pass.
+    async fn obtain_approval(
+        &mut self,
+        policy: &Policy,
+        clearance: &Clearance,
+        subject: &Subject,
+    ) -> Result<(), Refusal> {
+        let approval = match (&clearance.approval, subject.outsiders.first()) {
+            (Some(approval), _) => approval,
+            (None, None) => return Ok(()),
+            (None, Some(outsider)) => {
+                let approval = Approval {
+                    rule: pids::RULE.to_owned(),
+                    reason: None,
+                    timeout: policy.approvals().timeout,
+                };
+                let asked = clearance
+                    .attaches
+                    .then(|| self.ask(policy, &approval, subject));
+                return Err(self.outside(outsider, asked.and_then(Result::ok).as_deref()));
+            }
+        };
+        let id = self.ask(policy, approval, subject)?;
+        let verdict = self.gate.approvals.verdict(&id);
+        let asking = Call {
+            decision: Decision::Ask,
+            rule: Some(approval.rule.clone()),
+            ..self.record.clone()
+        };
+        let journal = &self.gate.supervisor.journal;
+        journal
+            .append(&Event::Call(asking))
+            .map_err(|error| unlogged(&error))?;
+        let message = match verdict.await {
+            Some(Verdict::Approved) => return Ok(()),
+            Some(Verdict::Denied) => "The operator denied this call.".to_owned(),
+            Some(Verdict::Expired) => format!(
+                "This call needs the operator's approval, and none came within {}.",
+                humantime::format_duration(approval.timeout)
+            ),
+            None => "The approval was for one call, and a later equal call used it.".to_owned(),
+        };
+        let reason = approval.reason.as_ref().map(|reason| format!(" {reason}"));
+        Err(refusal(
+            &approval.rule,
+            message + &reason.unwrap_or_default(),
+        ))
+    }
+
+    /// Puts the call to the operator, unless an equal one is there, and returns the id.
+    fn ask(
+        &mut self,
+        policy: &Policy,
+        approval: &Approval,
+        subject: &Subject,
+    ) -> Result<String, Refusal> {
+        let id = match self.gate.approvals.asked(subject) {
+            Some(id) => id,
+            None => self.ask_anew(policy, approval, subject)?,
+        };
+        self.record.approval = Some(id.clone());
+        Ok(id)
+    }
+
+    fn ask_anew(
+        &self,
+        policy: &Policy,
+        approval: &Approval,
+        subject: &Subject,
+    ) -> Result<String, Refusal> {
+        let Gate {
+            approvals,
+            supervisor,
+            ..
+        } = self.gate;
+        let cannot = |why| {
+            refusal(
+                APPROVAL_RULE,
+                format!("This call needs approval, but {why}."),
+            )
+        };
+        if !approvals.has_room(&subject.grant) {
+            return Err(cannot("too many calls wait for the operator already"));
+        }
+        if self.request.arguments.to_string().len() + subject.name.len() > LONGEST_REVIEWED {
+            return Err(cannot("it is too large for the operator to review"));
+        }
+        let number = getrandom::u32().map_err(|_| cannot("no id could be made for it"))?;
+        let id = format!("apr_{number:08x}");
+        let pending = Pending {
+            id: id.clone(),
+            domain: supervisor.name.clone(),
+            grant: subject.grant.to_string(),
+            kind: subject.kind,
+            name: subject.name.clone(),
+            arguments: self.request.arguments.clone(),
+            rule: approval.rule.clone(),
+            reason: approval.reason.clone(),
+            opens: subject
+                .outsiders
+                .iter()
+                .map(|o| o.process.clone())
+                .collect(),
+            seconds_left: approval.timeout.as_secs(),
+            waiting: true,
+        };
+        tell(format_args!(
+            "{} needs approval: see `guard approvals show {id}`",
+            printable(&self.record.name)
+        ));
+        let settings = policy.approvals();
+        if let Some(hook) = &settings.webhook {
+            webhook::notify(hook, &pending, &self.record, supervisor.journal.clone());
+        }
+        approvals.ask(
+            subject.clone(),
+            pending,
+            approval.timeout,
+            settings.dedupe_window,
+        );
+        Ok(id)
+    }
+
+    fn outside(&self, outsider: &Outsider, approval: Option<&str>) -> Refusal {
+        let supervisor = &self.gate.supervisor;
+        outsider.refusal(&supervisor.name, supervisor.tier(), approval)
+    }
+}
+
+fn unlogged(error: &audit::Error) -> Refusal {
+    let cause = match error {
+        audit::Error::Io { cause, .. } => cause.to_string(),
+        other => other.to_string(),
+    };
+    let message = format!("The call could not be logged, so it was not forwarded: {cause}.");
+    refusal("(log)", message)
+}

@@ -1,0 +1,188 @@
+//! Just-in-time targets: opened for an approved call, closed when the debugger lets go.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+
+use super::pids::{Outsider, RULE};
+use super::supervisor::Supervisor;
+use super::{Refusal, lock, refusal};
+use crate::audit::Event;
+use crate::confine::Tier;
+use crate::process::Process;
+
+const SWEEP_PERIOD: Duration = Duration::from_millis(500);
+
+pub(super) struct Targets {
+    supervisor: Arc<Supervisor>,
+    open: Mutex<Vec<Opened>>,
+    any_open: Notify,
+}
+
+struct Opened {
+    process: Process,
+    since: Instant,
+    lifetime: Duration,
+    /// Alive while the approved call is.
+    call: std::sync::Weak<()>,
+    /// The call reported an attach, which a backend may complete later.
+    awaits_tracer: bool,
+}
+
+/// Keeps the targets of one call open until it ends.
+pub(super) struct Hold(Arc<()>);
+
+impl Opened {
+    /// Whether its purpose is over. `detached` says that a call has just reported a detach.
+    fn is_done(&mut self, traced: bool, detached: bool) -> bool {
+        self.awaits_tracer &= !traced && !detached;
+        self.call.strong_count() == 0 && !traced && !self.awaits_tracer
+    }
+}
+
+impl Targets {
+    pub fn new(supervisor: Arc<Supervisor>) -> Arc<Self> {
+        let targets = Arc::new(Self {
+            supervisor,
+            open: Mutex::default(),
+            any_open: Notify::new(),
+        });
+        targets.supervisor.spawn(targets.clone().sweep_forever());
+        targets
+    }
+
+    /// Opens the kernel for `outsiders`. Dropping the hold lets the sweep close it again.
+    pub async fn open(
+        &self,
+        outsiders: &[Outsider],
+        lifetime: Duration,
+        approval: &str,
+    ) -> Result<Option<Hold>, Refusal> {
+        let domain = self.supervisor.domain.as_ref();
+        let Some(domain) = domain.filter(|d| d.tier() == Tier::Ebpf && !outsiders.is_empty())
+        else {
+            return Ok(None);
+        };
+        let hold = Hold(Arc::new(()));
+        for outsider in outsiders {
+            let (process, rights) = (&outsider.process, outsider.rights.implied());
+            let failed = |error: &dyn std::fmt::Display| {
+                refusal(
+                    RULE,
+                    format!("{process} could not be made a target: {error}."),
+                )
+            };
+            let opening = Event::TargetOpened {
+                target: process.to_string(),
+                rights: rights.to_string(),
+                seconds: lifetime.as_secs(),
+                approval: approval.to_owned(),
+            };
+            let journal = &self.supervisor.journal;
+            journal.append(&opening).map_err(|error| failed(&error))?;
+            // Listed first, so that it is closed even if this future is dropped.
+            lock(&self.open).push(Opened {
+                process: process.clone(),
+                since: Instant::now(),
+                lifetime,
+                call: Arc::downgrade(&hold.0),
+                awaits_tracer: false,
+            });
+            self.any_open.notify_one();
+            let allowed = domain.allow(process, outsider.started, rights, Some(lifetime));
+            allowed.await.map_err(|error| failed(&error))?;
+        }
+        Ok(Some(hold))
+    }
+
+    /// Closes what a call that has ended leaves without a debugger.
+    pub async fn after_call(&self, hold: Option<Hold>, attached: bool, detached: bool) {
+        if let Some(Hold(call)) = hold {
+            for opened in lock(&self.open).iter_mut() {
+                opened.awaits_tracer |= attached && opened.call.ptr_eq(&Arc::downgrade(&call));
+            }
+        }
+        self.sweep(detached).await;
+    }
+
+    /// Also notices a debugger that quit or crashed, which no call reports.
+    async fn sweep_forever(self: Arc<Self>) {
+        loop {
+            self.any_open.notified().await;
+            while !lock(&self.open).is_empty() {
+                tokio::time::sleep(SWEEP_PERIOD).await;
+                self.sweep(false).await;
+            }
+        }
+    }
+
+    async fn sweep(&self, detached: bool) {
+        let mut done = Vec::new();
+        lock(&self.open).retain_mut(|opened| {
+            // The kernel has closed it by itself.
+            if opened.since.elapsed() >= opened.lifetime {
+                return false;
+            }
+            let is_done = match is_traced(opened.process.pid) {
+                Some(traced) => opened.is_done(traced, detached),
+                None => detached && opened.is_done(false, true),
+            };
+            done.extend(is_done.then(|| opened.process.clone()));
+            !is_done
+        });
+        let Some(domain) = self.supervisor.domain.clone().filter(|_| !done.is_empty()) else {
+            return;
+        };
+        let journal = self.supervisor.journal.clone();
+        // In a task of its own: the call that got here may be cancelled.
+        let closing = tokio::spawn(async move {
+            for process in done {
+                if let Err(error) = domain.revoke(process.pid).await {
+                    journal.record(&Event::notice(format_args!("closing {process}: {error}")));
+                }
+            }
+        });
+        let _ = closing.await;
+        self.supervisor.catch_up().await;
+    }
+}
+
+/// `None` where the process has gone or /proc hides it.
+fn is_traced(pid: u32) -> Option<bool> {
+    let process = procfs::process::Process::new(pid.try_into().ok()?).ok()?;
+    Some(process.status().ok()?.tracerpid != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn opened(call: &Arc<()>, awaits_tracer: bool) -> Opened {
+        let (pid, name, uid) = (7, String::new(), 0);
+        Opened {
+            process: Process { pid, name, uid },
+            since: Instant::now(),
+            lifetime: Duration::MAX,
+            call: Arc::downgrade(call),
+            awaits_tracer,
+        }
+    }
+
+    #[test]
+    fn stays_open_during_its_call_and_closes_if_that_attached_nothing() {
+        let call = Arc::new(());
+        let mut target = opened(&call, false);
+        assert!(!target.is_done(false, true));
+        drop(call);
+        assert!(target.is_done(false, false));
+    }
+
+    #[test]
+    fn outlives_a_detach_from_another_process_but_not_its_own_tracer() {
+        let mut target = opened(&Arc::new(()), true);
+        assert!(!target.is_done(false, false), "the attach may still come");
+        assert!(!target.is_done(true, true));
+        assert!(target.is_done(false, false));
+    }
+}
