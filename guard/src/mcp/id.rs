@@ -1,0 +1,36 @@
+//! Request ids and progress tokens, compared by value.
+
+use super::json::decode_string;
+
+/// Ids are kept while a request is pending, so their size is bounded.
+pub const MAX_ID_LENGTH: usize = 1024;
+
+/// `1` and `"1"` are different ids; `"a"` and `"\u0061"` are the same.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Id {
+    Number(i128),
+    Text(Box<str>),
+}
+
+impl Id {
+    /// `None` unless the JSON token is an integer or a string of bounded length.
+    pub fn parse(token: &str) -> Option<Self> {
+        if token.len() > MAX_ID_LENGTH {
+            return None;
+        }
+        match decode_string(token) {
+            Some(text) => Some(Self::Text(text.into())),
+            None => token.parse().ok().map(Self::Number),
+        }
+    }
+}
+
+/// Writes the id as JSON.
+impl std::fmt::Display for Id {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(formatter),
+            Self::Text(text) => serde_json::Value::from(&**text).fmt(formatter),
+        }
+    }
+}

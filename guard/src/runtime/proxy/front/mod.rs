@@ -1,0 +1,3 @@
+//! The transports on which clients reach the guard.
+
+pub mod stdio;

@@ -1,0 +1,186 @@
+//! One client's conversation with the server, on any pairing of transports.
+
+mod from_client;
+mod from_server;
+mod pending;
+mod reply_to;
+mod routing;
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio_util::sync::CancellationToken;
+
+pub use from_server::Via;
+pub use pending::Ticket;
+pub use reply_to::ReplyTo;
+
+use self::pending::{Alarm, Pending};
+use super::link::Link;
+use super::principal::Principal;
+use super::{Error, LogLevel, Proxy};
+use crate::engine::Outcome;
+use crate::mcp::{Id, reply};
+use crate::runtime::gate::Caller;
+use crate::transport::{Outlet, lock};
+
+/// How long a message that has to wait holds up those behind it, to keep their order.
+const COURTESY: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tenancy {
+    /// One client, from its `initialize` until it leaves.
+    Private,
+    /// All the stateless requests of one grant, on one server. Their ids are replaced.
+    Shared,
+    /// One stateless HTTP request, passed on to an HTTP server.
+    Passing,
+}
+
+pub struct Session {
+    pub proxy: Arc<Proxy>,
+    pub principal: Arc<Principal>,
+    caller: Caller,
+    tenancy: Tenancy,
+    link: Link,
+    state: Mutex<State>,
+    ended: CancellationToken,
+    /// The exit status of the server, if this session launched it and it has gone.
+    pub exit_status: OnceLock<u8>,
+}
+
+#[derive(Default)]
+struct State {
+    /// What the server chose in its answer to `initialize`.
+    revision: Option<String>,
+    /// By the id that the server sees.
+    pending: HashMap<Id, Pending>,
+    /// How many requests there have been.
+    serial: u64,
+    /// For messages that answer no request.
+    side: Option<Outlet>,
+    /// Such messages, while there is no stream to put them on.
+    backlog: VecDeque<Bytes>,
+    alarm: Option<Alarm>,
+    /// Why the session is over.
+    epitaph: Option<String>,
+}
+
+impl Session {
+    /// Starts a session, and the server or connection that it needs.
+    /// `label` names it in the log and in counters.
+    pub async fn open(
+        proxy: &Arc<Proxy>,
+        principal: &Arc<Principal>,
+        label: Arc<str>,
+        tenancy: Tenancy,
+        side: Option<Outlet>,
+    ) -> Result<Arc<Self>, Error> {
+        let (link, driver) = Link::open(proxy).await?;
+        let session = Arc::new(Self {
+            proxy: proxy.clone(),
+            principal: principal.clone(),
+            caller: principal.caller(label),
+            tenancy,
+            link,
+            state: Mutex::new(State {
+                side,
+                ..State::default()
+            }),
+            ended: CancellationToken::new(),
+            exit_status: OnceLock::new(),
+        });
+        driver.start(&session);
+        if tenancy != Tenancy::Passing {
+            session.debug("began");
+            tokio::spawn(session.clone().announce_reloads());
+        }
+        Ok(session)
+    }
+
+    /// Answers every pending request with `reason`, and lets the server go.
+    pub async fn end(&self, reason: &str) {
+        let (pending, side) = {
+            let mut state = self.state();
+            if state.epitaph.is_some() {
+                return;
+            }
+            state.epitaph = Some(reason.to_owned());
+            (std::mem::take(&mut state.pending), state.side.take())
+        };
+        for request in pending.into_values() {
+            self.fail(request, Outcome::Lost, reason).await;
+        }
+        side.iter().for_each(Outlet::close);
+        self.debug(format_args!("ended. {reason}"));
+        self.ended.cancel();
+    }
+
+    pub async fn ended(&self) {
+        self.ended.cancelled().await;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.state().epitaph.is_some()
+    }
+
+    pub fn revision(&self) -> Option<String> {
+        self.state().revision.clone()
+    }
+
+    pub fn has_pending(&self) -> bool {
+        !self.state().pending.is_empty()
+    }
+
+    /// Waits until the server can take more.
+    pub async fn room(&self) {
+        self.link.room().await;
+    }
+
+    async fn announce_reloads(self: Arc<Self>) {
+        let mut changes = self.proxy.gate.policy_changes();
+        changes.mark_unchanged();
+        while let Some(Ok(())) = self.ended.run_until_cancelled(changes.changed()).await {
+            let mut state = self.state();
+            for request in state
+                .pending
+                .values()
+                .filter(|request| request.hears_list_changes)
+            {
+                request
+                    .outlet()
+                    .send(reply::tools_changed(Some(&request.client_id)));
+            }
+            if state.revision.is_some() {
+                state.send_aside(reply::tools_changed(None), false);
+            }
+        }
+    }
+
+    fn debug(&self, event: impl std::fmt::Display) {
+        let Caller { grant, session, .. } = &self.caller;
+        let text = format_args!("session {session} of {grant} {event}");
+        self.proxy.say(LogLevel::Debug, text);
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+}
+
+/// A name for a session that is unique across restarts, and is no secret.
+pub fn new_label() -> Result<Arc<str>, Error> {
+    let random = getrandom::u64().map_err(std::io::Error::other)?;
+    Ok(format!("{random:016x}").into())
+}
+
+/// Does `work` now. If it has to wait, as for an approval, it goes on in the background.
+async fn without_blocking(work: impl Future<Output = ()> + Send + 'static) {
+    let mut work = Box::pin(work);
+    if (&mut work).now_or_never().is_none() {
+        let _ = tokio::time::timeout(COURTESY, tokio::spawn(work)).await;
+    }
+}

@@ -1,0 +1,4 @@
+//! The proxy as its clients and servers see it.
+
+mod ends;
+mod refusals;
