@@ -16,5 +16,10 @@ pub fn plain(uri: &str) -> Option<String> {
     let climbs =
         (text.split(['/', '\\', '?', '#'])).any(|segment| matches!(segment.trim(), "." | ".."));
     let hides = text.contains(|c: char| c == '%' || c.is_control()) || text.trim() != text;
-    (!climbs && !hides).then_some(text)
+    // A file system reads `a//b` as `a/b`.
+    let path = text
+        .split_once("://")
+        .map_or(text.as_str(), |(_, path)| path);
+    let doubles = text.starts_with("file:") && path.contains("//");
+    (!climbs && !hides && !doubles).then_some(text)
 }

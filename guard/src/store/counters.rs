@@ -22,7 +22,7 @@ use crate::state::StateDir;
 use crate::text::tell;
 
 /// How long a call waits for the store, its time in the queue included.
-pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Work for the one thread that talks to the store. Jobs run in order, so a refund or a freed
 /// slot is in the store before this process's next call is counted.

@@ -22,7 +22,7 @@ const TABLES: &str = "
 const SWEEP_INTERVAL: u64 = 60_000_000;
 
 pub struct Sqlite {
-    database: Database,
+    pub(super) database: Database,
     prefix: String,
     clock: SharedClock,
     boot: (String, String),

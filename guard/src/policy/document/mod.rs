@@ -111,7 +111,9 @@ fn syntax_error(text: &str, span: &Span, language: &str, complaint: &str) -> Fin
         let before = before.chars().rev().take_while(|&c| c != '\n');
         before.chain(after.chars().take_while(|&c| c != '\n'))
     };
-    let suggestion = if line().any(|c| matches!(c, '“' | '”' | '„' | '‘' | '’')) {
+    let suggestion = if after.starts_with("```") {
+        "remove the Markdown fence around the policy"
+    } else if line().any(|c| matches!(c, '“' | '”' | '„' | '‘' | '’')) {
         "replace the curly quotes with straight ones"
     } else if line().any(|c| c.is_whitespace() && !c.is_ascii()) {
         "replace the no-break spaces with ordinary ones"

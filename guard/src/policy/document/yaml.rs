@@ -1,8 +1,8 @@
 //! YAML, with anchors and merge keys.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use serde_saphyr::granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput};
+use granit_parser::{Event, Marker, Parser, ScalarStyle, StrInput};
 
 use super::{Content, DEEPEST, Member, Node, refuse_repeats, syntax_error, too_deep};
 use crate::policy::diagnostic::{Finding, Span};
@@ -125,10 +125,13 @@ impl Builder<'_> {
             }
         }
         refuse_repeats(&members)?;
-        for member in merged {
-            if members.iter().all(|own| own.key != member.key) {
-                members.push(member);
-            }
+        if !merged.is_empty() {
+            let mut taken: HashSet<_> = members.iter().map(|own| own.key.clone()).collect();
+            members.extend(
+                merged
+                    .into_iter()
+                    .filter(|member| taken.insert(member.key.clone())),
+            );
         }
         Ok(members)
     }

@@ -154,6 +154,15 @@ impl Reader {
                 format!("{name:?} has stray spaces, curly quotes or invisible characters");
             return self.fail(span, message, "type the name again");
         }
+        // YAML joins an item that is indented too far to the one above it.
+        if name.contains(" - ") || name.contains(", ") {
+            let suggestion = "give each its own list item, indented alike";
+            return self.fail(
+                span,
+                format!("`{name}` looks like several names"),
+                suggestion,
+            );
+        }
         Some(name)
     }
 

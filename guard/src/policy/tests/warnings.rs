@@ -1,0 +1,97 @@
+use super::{EVERY_KEY, loaded, with_header, with_tool};
+
+fn warnings(text: &str) -> Vec<String> {
+    loaded(text).warnings().map(ToString::to_string).collect()
+}
+
+#[test]
+fn rules_that_can_never_fire() {
+    let both = |list, one, other| {
+        with_tool(&format!(
+            "{{{list}: [{{conditions: [{{path: args.a, {one}}}, {{path: args.a, {other}}}]}}]}}"
+        ))
+    };
+    for (text, wanted) in [
+        (
+            with_header("hide: [t]\ntools: {t: {}}"),
+            "the tool is hidden",
+        ),
+        (
+            with_header("all_tools: {rate_limit: 1/day}"),
+            "lists no tool",
+        ),
+        (
+            with_tool("{action: deny, rate_limit: 1/day}"),
+            "refuses every call",
+        ),
+        (
+            with_tool("{deny_if: [{}], limits: [{concurrent: 1}]}"),
+            "refuses every call",
+        ),
+        (
+            with_header("tools: {'t*': {action: deny}, t1: {action: allow}}"),
+            "allows nothing",
+        ),
+        (
+            with_header("extends: pwno-readonly\ntools: {attach: {}}"),
+            "allows nothing",
+        ),
+        (
+            with_header("extends: pwno\ntools: {atach: {action: deny}}"),
+            "did you mean `attach`?",
+        ),
+        (
+            both("deny_if", "op: lt, value: 5", "op: gt, value: 9"),
+            "never fire",
+        ),
+        (
+            both("deny_if", "op: eq, value: 5", "op: eq, value: 9"),
+            "never fire",
+        ),
+        (
+            both("deny_if", "op: exists, value: false", "op: neq, value: 9"),
+            "never fire",
+        ),
+        (
+            both("require", "op: lt, value: 5", "op: gte, value: 5"),
+            "never pass",
+        ),
+        (with_tool("{arguments: {a: {in: []}}}"), "never pass"),
+        (
+            with_tool("{limits: [{max: 1, window: day, increment: 2}]}"),
+            "costs more than",
+        ),
+        (
+            with_tool("{limits: [{max: 1, window: day, per_command: attach}]}"),
+            "GDB command",
+        ),
+        (
+            with_tool("{limits: [{max: 5, window: day}, {max: 9, window: hour}]}"),
+            "reached first",
+        ),
+        (
+            "version: 1\ntools: {t: {rules: []}}".to_owned(),
+            "unlisted tools are allowed",
+        ),
+    ] {
+        let found = warnings(&text);
+        assert!(
+            matches!(&found[..], [only] if only.contains(wanted)),
+            "{text}\n{found:#?}"
+        );
+    }
+}
+
+#[test]
+fn sound_rules_draw_none() {
+    for text in [
+        EVERY_KEY.to_owned(),
+        with_tool("{action: deny}"),
+        with_tool("{arguments: {a: {gte: 5, lte: 5}}}"),
+        with_tool("{limits: [{max: 9, window: day}, {max: 5, window: hour}]}"),
+        with_header("extends: pwno\ntools: {attach: {action: deny}}"),
+        with_header("extends: pwno\nhide: [attach]"),
+    ] {
+        assert_eq!(warnings(&text), [""; 0], "{text}");
+    }
+}
