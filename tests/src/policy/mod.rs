@@ -1,1 +1,5 @@
-//! Support for the policy suite.
+//! Support for the tests of policies and their stores.
+
+mod redis;
+
+pub use redis::Redis;

@@ -48,12 +48,18 @@ fn equality_is_typed() {
         r#""70e-1""#,
         r#""٧""#,
     ];
-    for seven in ["7", "'7'"] {
-        assert_test("eq", seven, &sevens, &["8", "7.5"], &odd);
-        assert_test("neq", seven, &["8"], &sevens, &odd);
-        assert_test("in", &format!("[1, {seven}]"), &sevens, &["8"], &odd);
-        assert_test("not_in", &format!("[1, {seven}]"), &["8"], &sevens, &odd);
-    }
+    assert_test("eq", "7", &sevens, &["8", "7.5"], &odd);
+    assert_test("neq", "7", &["8"], &sevens, &odd);
+    assert_test("in", "[1, 7]", &sevens, &["8"], &odd);
+    assert_test("not_in", "[1, 7]", &["8"], &sevens, &odd);
+    let (same, respelt) = sevens.split_at(3);
+    assert_test(
+        "eq",
+        "'7'",
+        same,
+        &["8", r#""8""#],
+        &[respelt, &odd].concat(),
+    );
     assert_test(
         "eq",
         "main",

@@ -25,10 +25,13 @@ impl Literal {
             }
             (Self::Boolean(_), _) => Err(Unjudged::expected("true or false", value)),
             (Self::Text(text), Value::String(given)) if text == given => Ok(true),
-            // `"7"` in a policy means what `7` does, so no other spelling of 7 slips past it.
             (Self::Text(text), _) if let Some(number) = Number::parse(text) => {
                 match (Number::of(value), value) {
                     (Err(_), Value::String(given)) if !starts_like_a_number(given) => Ok(false),
+                    // "90" and "0x5a" are one number, but as hex bytes or as ids they differ.
+                    (Ok(given), Value::String(_)) if given == number => {
+                        Err(Unjudged(format!("must be spelt {text:?}")))
+                    }
                     (given, _) => Ok(given? == number),
                 }
             }

@@ -1,0 +1,151 @@
+//! Guards on separate hosts with one Redis, and its faults.
+
+use guard_tests::Lab;
+use guard_tests::policy::Redis;
+use guard_tests::wire::{self, Client};
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::{policy, successes};
+
+const KEY: &str = "guard:global:0::sliding:86400000:c";
+
+fn limited() -> String {
+    policy("t: {limits: [{counter: c, max: 10, window: day, scope: global}]}, free: {}")
+}
+
+fn host(redis: &Redis, flags: &[&str]) -> (Client, Lab) {
+    let lab = Lab::default();
+    let client = wire::session(
+        &lab,
+        &limited(),
+        &[&["--state-dsn", &redis.dsn()], flags].concat(),
+    );
+    (client, lab)
+}
+
+/// The message of a call that the store keeps from passing.
+#[track_caller]
+fn store_refusal(client: &mut Client) -> String {
+    let refusal = client.call("t", json!({}));
+    assert_eq!(wire::refusing_rule(&refusal), Some("(store)"), "{refusal}");
+    wire::text(&refusal)
+}
+
+#[test]
+fn two_hosts_admit_exactly_max_across_a_restart() {
+    let mut redis = Redis::start();
+    let [(mut one, one_lab), (mut other, other_lab)] = [(); 2].map(|()| host(&redis, &[]));
+    assert_eq!(
+        [successes(&mut one, "t", 3), successes(&mut other, "t", 3)],
+        [3, 3]
+    );
+    redis.crash();
+    let message = store_refusal(&mut one);
+    assert_eq!(successes(&mut one, "free", 1), 1);
+    redis.revive();
+    assert_eq!(
+        [successes(&mut other, "t", 2), successes(&mut one, "t", 9)],
+        [2, 2]
+    );
+    one.stderr_line("counts are kept in redis://127.");
+    assert_eq!(
+        wire::called(&one_lab).len() + wire::called(&other_lab).len(),
+        10 + 1
+    );
+    assert!(redis.command(&["TTL", KEY]).parse::<i64>().unwrap() > 0);
+
+    let reports = ["status", "log"].map(|command| crate::guard(&one_lab, &[command, "--json"]).1);
+    assert!(
+        ![message, one.stderr(), reports.concat()]
+            .concat()
+            .contains(Redis::PASSWORD)
+    );
+}
+
+#[test]
+fn a_server_that_hangs_times_out_and_holds_up_no_other_call() {
+    let redis = Redis::start();
+    let (mut client, _lab) = host(&redis, &[]);
+    assert_eq!(successes(&mut client, "t", 1), 1);
+    redis.signal(Signal::SIGSTOP);
+    let waiting = client.start_call("t", json!({}));
+    assert_eq!(successes(&mut client, "free", 1), 1);
+    assert!(wire::text(&client.response(waiting)).contains("did not answer in time"));
+    redis.signal(Signal::SIGCONT);
+    assert_eq!(successes(&mut client, "t", 10), 9);
+}
+
+#[test]
+fn a_guard_starts_without_its_server_and_fails_open_only_if_told_to() {
+    let mut redis = Redis::start();
+    redis.crash();
+    let (mut closed, _lab) = host(&redis, &[]);
+    let (mut open, _lab) = host(&redis, &["--state-fail-mode", "open"]);
+    open.stderr_line("Limits are not enforced");
+    assert_eq!(
+        [
+            successes(&mut closed, "t", 1),
+            successes(&mut open, "t", 11)
+        ],
+        [0, 11]
+    );
+    redis.revive();
+    assert_eq!(
+        [
+            successes(&mut closed, "t", 4),
+            successes(&mut open, "t", 11)
+        ],
+        [4, 6]
+    );
+}
+
+#[test]
+fn a_bad_address_or_password_launches_nothing_and_is_not_repeated() {
+    let redis = Redis::start();
+    for (dsn, wanted) in [
+        (
+            redis.dsn().replace(Redis::PASSWORD, "hunter2"),
+            "refused the password",
+        ),
+        (
+            redis.dsn().replace(&format!(":{}@", Redis::PASSWORD), ""),
+            "refused the password",
+        ),
+        (
+            "redis://:hunter2@127.0.0.1:port".to_owned(),
+            "not of the form",
+        ),
+        ("hunter2".to_owned(), "not of the form"),
+    ] {
+        let lab = Lab::default();
+        let mut command = wire::run(&lab, &limited());
+        let output = command
+            .args(["--state-dsn", &dsn, "--"])
+            .args(wire::server(&lab))
+            .output()
+            .unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(2) && message.contains(wanted),
+            "{message}"
+        );
+        assert!(!message.contains("hunter2") && !wire::record(&lab).exists());
+    }
+}
+
+#[test]
+fn version_1_is_read_and_a_newer_counter_is_left_untouched() {
+    let redis = Redis::start();
+    let (mut client, _lab) = host(&redis, &["--state-fail-mode", "open"]);
+    redis.command(&[
+        "SET",
+        KEY,
+        include_str!("../../fixtures/formats/redis-counter-v1.json"),
+    ]);
+    assert_eq!(successes(&mut client, "t", 10), 8);
+    let newer = r#"{"version":2,"buckets":[]}"#;
+    redis.command(&["SET", KEY, newer]);
+    assert!(store_refusal(&mut client).contains("upgrade guard"));
+    assert_eq!(redis.command(&["GET", KEY]), newer);
+}
