@@ -1,1 +1,20 @@
-//! The `console` module.
+//! What an operator looks at: the status, the live console and the report.
+//!
+//! Every text here may come from an agent or a backend, and passes through
+//! `printable` on its way to a terminal and through `Html` on its way to a page.
+
+mod filter;
+mod overview;
+mod report;
+mod status;
+mod tally;
+mod top;
+mod words;
+
+pub use filter::Filter;
+pub use overview::{Overview, guards_named, waiting_call, waiting_calls};
+pub use report::Report;
+pub use status::describe_status;
+pub use tally::Tally;
+pub use top::run_top;
+pub use words::{counted, describe_pending, pending_line};

@@ -111,7 +111,7 @@ impl Peer {
         Ok(stream)
     }
 
-    fn is_alive(&self) -> bool {
+    pub fn is_alive(&self) -> bool {
         match self.connect().map_err(|cause| cause.kind()) {
             Err(io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) => {
                 let _ = std::fs::remove_file(self.folder.join(&self.name));

@@ -1,14 +1,55 @@
 //! Commands that watch and steer running guards.
 
+mod approvals;
+mod end;
+mod log;
+mod reload;
+mod report;
+mod resume;
+mod status;
+mod top;
+
 use std::process::ExitCode;
 
-use super::Globals;
+use super::{Globals, NEGATIVE_VERDICT};
 
 #[derive(clap::Subcommand)]
-pub(super) enum Command {}
+pub(super) enum Command {
+    /// Show each running guard and domain, what it leaves unprotected, and recent denials
+    Status(status::Args),
+    /// Show, follow or verify the audit log
+    Log(log::Args),
+    /// List, approve or deny the calls that wait for the operator
+    Approvals(approvals::Args),
+    /// Accept the policy files as they are now, and put them in force
+    Reload(reload::Args),
+    /// Let a domain that the tripwire froze run again
+    Resume(resume::Args),
+    /// Kill a domain's processes, frozen or not, and stop its guard
+    End(end::Args),
+    /// Watch domains, limits and the log live, and answer approvals
+    Top,
+    /// Write one HTML page about a period of the log
+    Report(report::Args),
+}
 
 impl Command {
-    pub(super) fn run(self, _globals: &Globals) -> anyhow::Result<ExitCode> {
-        match self {}
+    pub(super) fn run(self, globals: &Globals) -> anyhow::Result<ExitCode> {
+        let state = &globals.state()?;
+        let verdict = match self {
+            Self::Status(args) => args.run(state).map(|()| true),
+            Self::Log(args) => args.run(state),
+            Self::Approvals(args) => args.run(state).map(|()| true),
+            Self::Reload(args) => args.run(state),
+            Self::Resume(args) => args.run(state).map(|()| true),
+            Self::End(args) => args.run(state).map(|()| true),
+            Self::Top => top::run(state).map(|()| true),
+            Self::Report(args) => args.run(state).map(|()| true),
+        };
+        Ok(if verdict? {
+            ExitCode::SUCCESS
+        } else {
+            NEGATIVE_VERDICT.into()
+        })
     }
 }

@@ -28,6 +28,7 @@ use tokio::sync::watch;
 
 pub use admission::Admitted;
 pub use flags::GateFlags;
+pub use ports::port_warnings;
 pub use start::{Options, Prepared, Watched, watch_domain};
 
 use self::approvals::Approvals;

@@ -56,3 +56,11 @@ pub(super) fn warning(port: &Port, upstream: Option<u16>) -> String {
     };
     format!("{process} listens on {address}: {what}, open to {who} without the proxy's policy")
 }
+
+/// For a domain that no proxy speaks for.
+pub fn port_warnings(members: &[Member]) -> Vec<String> {
+    listening(members)
+        .iter()
+        .map(|port| warning(port, None))
+        .collect()
+}

@@ -1,0 +1,56 @@
+//! `guard report`
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use serde_json::json;
+
+use crate::audit::{self, Reader};
+use crate::cli::{print, print_json};
+use crate::console::{Filter, Report};
+use crate::state::StateDir;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Args {
+    /// Write the page to this file, not to standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Print the totals as JSON, not the page
+    #[arg(long, conflicts_with = "output")]
+    json: bool,
+    #[command(flatten)]
+    filter: Filter,
+}
+
+impl Args {
+    pub(super) fn run(self, state: &StateDir) -> anyhow::Result<()> {
+        let mut report = Report::new(audit::verify(state, &[])?);
+        for entry in Reader::open(state)? {
+            let record = entry?.record;
+            if self.filter.picks(&record) {
+                report.add(record);
+            }
+        }
+        if self.json {
+            return print_json(
+                &json!({"intact": report.verification.intact, "totals": report.tally}),
+            );
+        }
+        let Some(path) = self.output else {
+            return Ok(print(report.to_string())?);
+        };
+        // As private as the log that it shows.
+        let mut options = OpenOptions::new();
+        let file = options
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600)
+            .open(&path);
+        file.and_then(|mut file| file.write_all(format!("{report}\n").as_bytes()))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+}

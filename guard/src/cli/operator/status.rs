@@ -1,0 +1,39 @@
+//! `guard status`
+
+use serde::Serialize;
+
+use crate::audit::Reader;
+use crate::cli::{block_on, print, print_json};
+use crate::console::{Overview, Tally, describe_status};
+use crate::state::StateDir;
+
+/// The figures come from this much of the log's end, so that a large log costs no time.
+const RECENT_BYTES: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Answer {
+    #[serde(flatten)]
+    overview: Overview,
+    recent: Tally,
+}
+
+impl Args {
+    pub(super) fn run(self, state: &StateDir) -> anyhow::Result<()> {
+        let overview = block_on(async { Ok(Overview::gather(state).await?) })?;
+        let mut recent = Tally::default();
+        for entry in Reader::open_tail(state, RECENT_BYTES)? {
+            recent.add(&entry?.record);
+        }
+        if self.json {
+            return print_json(&Answer { overview, recent });
+        }
+        Ok(print(describe_status(&overview, &recent).join("\n"))?)
+    }
+}

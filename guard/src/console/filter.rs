@@ -1,0 +1,78 @@
+//! Picks records, for `log` and `report`.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::audit::{self, Event, Record};
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Filter {
+    /// From this time on: a span back from now, such as 2h, or a UTC date or time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub since: Option<SystemTime>,
+    /// Up to this time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    pub until: Option<SystemTime>,
+    /// Only this domain
+    #[arg(long, value_name = "NAME")]
+    pub domain: Option<String>,
+    /// Only this grant's calls
+    #[arg(long, value_name = "NAME")]
+    pub grant: Option<String>,
+    /// Only calls of this tool
+    #[arg(long, value_name = "NAME")]
+    pub tool: Option<String>,
+    /// Only these events
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = Event::WORDS)]
+    pub event: Vec<String>,
+    /// Only what the proxy or the kernel denied, or would have under --observe
+    #[arg(long)]
+    pub denied: bool,
+}
+
+impl Filter {
+    pub fn picks(&self, record: &Record) -> bool {
+        let event = &record.event;
+        let (grant, tool) = match event {
+            Event::Call(call) => (Some(&*call.grant), Some(&*call.name)),
+            _ => (None, None),
+        };
+        let fits = |wanted: &Option<String>, found| wanted.is_none() || wanted.as_deref() == found;
+        self.since.is_none_or(|since| record.time >= since)
+            && self.until.is_none_or(|until| record.time <= until)
+            && fits(&self.domain, Some(&record.domain))
+            && fits(&self.grant, grant)
+            && fits(&self.tool, tool)
+            && (self.event.is_empty() || self.event.iter().any(|word| word == event.word()))
+            && (!self.denied || event.is_denial())
+    }
+}
+
+fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
+    if let Ok(span) = humantime::parse_duration(text) {
+        let then = audit::now().checked_sub(span);
+        return Ok(then.unwrap_or(UNIX_EPOCH).max(UNIX_EPOCH));
+    }
+    // A date, a time to the minute, or a whole one.
+    ["T00:00:00", ":00", ""]
+        .iter()
+        .map(|rest| format!("{}{rest}", text.trim_end_matches('Z')))
+        .find_map(|whole| humantime::parse_rfc3339_weak(&whole).ok())
+        .ok_or("give a span such as 90m or 2d, or a UTC time such as 2030-01-31T14:00")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_spans_dates_and_times() {
+        let seconds =
+            |text| parse_time(text).map(|t| t.duration_since(UNIX_EPOCH).unwrap().as_secs());
+        assert_eq!(seconds("1970-01-02"), Ok(86_400));
+        assert_eq!(seconds("1970-01-02 00:01"), Ok(86_460));
+        assert_eq!(seconds("1970-01-02T00:01:05Z"), Ok(86_465));
+        assert_eq!(seconds("9000years"), Ok(0));
+        assert!(seconds("1970-01-02T00:01:05+02:00").is_err());
+        assert!(seconds("yesterday").is_err());
+    }
+}

@@ -1,0 +1,114 @@
+//! Totals over a stretch of the log, in bounded memory.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::Serialize;
+
+use crate::audit::{Call, CallKind, Concern, Decision, Event, Link, Record};
+
+/// An agent chooses the names, so there can be any number of them.
+const MOST_KEYS: usize = 1000;
+const OTHERS: &str = "(others)";
+const LATEST_DENIALS: usize = 10;
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Counts {
+    pub allowed: u64,
+    pub denied: u64,
+    /// Forwarded under `--observe`, though the policy would have stopped them.
+    pub observed: u64,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Tally {
+    pub first: Option<String>,
+    pub last: Option<String>,
+    /// Allowed housekeeping, such as `ping` and `tools/list`, is left out.
+    pub calls: Counts,
+    /// Passive ones are left out.
+    pub kernel_denials: u64,
+    pub kernel_denials_with_no_call: u64,
+    pub lost_events: u64,
+    pub by_tool: BTreeMap<String, Counts>,
+    pub by_rule: BTreeMap<String, Counts>,
+    pub by_operation: BTreeMap<String, Counts>,
+    pub latest_denials: VecDeque<String>,
+}
+
+impl Counts {
+    fn add(&mut self, decision: Decision, count: u64) {
+        let counter = match decision {
+            Decision::Allow => &mut self.allowed,
+            Decision::Deny => &mut self.denied,
+            Decision::Observe => &mut self.observed,
+            Decision::Ask => return,
+        };
+        *counter = counter.saturating_add(count);
+    }
+
+    pub fn total(&self) -> u64 {
+        self.allowed
+            .saturating_add(self.denied)
+            .saturating_add(self.observed)
+    }
+}
+
+fn counts_of<'a>(table: &'a mut BTreeMap<String, Counts>, key: &str) -> &'a mut Counts {
+    let has_room = table.len() < MOST_KEYS || table.contains_key(key);
+    table
+        .entry(if has_room { key } else { OTHERS }.to_owned())
+        .or_default()
+}
+
+/// The rows of `table`, largest first.
+pub fn ranked(table: &BTreeMap<String, Counts>) -> Vec<(&String, &Counts)> {
+    let mut rows: Vec<_> = table.iter().collect();
+    rows.sort_by_key(|(_, counts)| std::cmp::Reverse(counts.total()));
+    rows
+}
+
+impl Tally {
+    pub fn add(&mut self, record: &Record) {
+        let time = record.timestamp();
+        self.first.get_or_insert_with(|| time.clone());
+        self.last = Some(time);
+        match &record.event {
+            event if event.is_chatter() => {}
+            Event::Call(call) if call.decision != Decision::Ask => self.add_call(call),
+            Event::Kernel { denial, link, .. } if !denial.passive => {
+                let decision = if denial.enforced {
+                    Decision::Deny
+                } else {
+                    Decision::Observe
+                };
+                counts_of(&mut self.by_operation, &denial.operation).add(decision, denial.count);
+                let enforced = if denial.enforced { denial.count } else { 0 };
+                self.kernel_denials = self.kernel_denials.saturating_add(enforced);
+                if *link == Link::NoCall {
+                    let alone = &mut self.kernel_denials_with_no_call;
+                    *alone = alone.saturating_add(enforced);
+                }
+            }
+            Event::Lost { count, .. } => self.lost_events = self.lost_events.saturating_add(*count),
+            _ => {}
+        }
+        if record.event.is_denial() && record.event.concern() > Concern::Routine {
+            if self.latest_denials.len() == LATEST_DENIALS {
+                self.latest_denials.pop_front();
+            }
+            self.latest_denials.push_back(record.to_string());
+        }
+    }
+
+    fn add_call(&mut self, call: &Call) {
+        self.calls.add(call.decision, 1);
+        let name = match call.kind {
+            CallKind::Tool => &call.name,
+            other => &format!("{} {}", other.word(), call.name),
+        };
+        counts_of(&mut self.by_tool, name).add(call.decision, 1);
+        if let Some(rule) = &call.rule {
+            counts_of(&mut self.by_rule, rule).add(call.decision, 1);
+        }
+    }
+}
