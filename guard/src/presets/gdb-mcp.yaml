@@ -7,11 +7,11 @@ description: gdb-mcp with every tool, capped attaches and checked PIDs
 default: deny
 
 counters:
-  attach: {max: 10, window: minute}
-  detach: {max: 10, window: minute}
-  pause: {max: 10, window: minute}
-  debug_session: {max: 10, window: minute}
-  memory_write: {max: 10, window: minute}
+  attach: {max: 10, window: minute, refund: never}
+  detach: {max: 10, window: minute, refund: never}
+  pause: {max: 10, window: minute, refund: never}
+  debug_session: {max: 10, window: minute, refund: never}
+  memory_write: {max: 10, window: minute, refund: never}
 
 tools:
   start_binary:

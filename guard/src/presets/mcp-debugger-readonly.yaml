@@ -8,12 +8,12 @@ extends: mcp-debugger
 tools:
   # executablePath names a program to run, and adapterConfig can hold debugger commands.
   create_debug_session:
-    arguments: {language: {}, name: {}, host: {}, port: {}, timeout: {}, verifyTimeout: {}, stopOnEntry: {}}
-    other_arguments: deny
+    arguments:
+      executablePath: {exists: false, on_deny: This server is read-only. Leave executablePath out.}
+      adapterConfig: {exists: false, on_deny: This server is read-only. Leave adapterConfig out.}
   attach_to_process:
     arguments:
-      {sessionId: {}, processId: {}, host: {}, port: {}, timeout: {}, verifyTimeout: {}, stopOnEntry: {}, justMyCode: {}}
-    other_arguments: deny
+      adapterConfig: {exists: false, on_deny: This server is read-only. Leave adapterConfig out.}
   detach_from_process:
     arguments:
       terminateProcess: {eq: false, on_deny: This server is read-only. Detach without terminateProcess.}

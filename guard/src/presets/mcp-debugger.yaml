@@ -7,12 +7,14 @@ description: mcp-debugger with capped attaches, checked PIDs and local ports onl
 default: deny
 
 counters:
-  attach: {max: 10, window: minute}
-  detach: {max: 10, window: minute}
-  pause: {max: 10, window: minute}
-  debug_session: {max: 10, window: minute}
-  memory_write: {max: 10, window: minute}
+  attach: {max: 10, window: minute, refund: never}
+  detach: {max: 10, window: minute, refund: never}
+  pause: {max: 10, window: minute, refund: never}
+  debug_session: {max: 10, window: minute, refund: never}
+  memory_write: {max: 10, window: minute, refund: never}
 
+prompts:
+  debugging-workflow: {}
 resources:
   "debug://sessions/*/output": {}
 

@@ -116,11 +116,16 @@ fn every_abbreviation_resolves_as_gdb_resolves_it() {
         let short = classify(&lab, &[], &lines(words.clone()));
         let long = classify(&lab, &[], &lines(full.collect()));
         for ((word, short), long) in words.iter().zip(&short).zip(&long) {
+            let classes = fields(short, "class");
             let (short, long) = (fields(short, "name"), fields(long, "name"));
             match resolved.get(word) {
                 // pwndbg's meaning of the same word, if it has one, comes second.
                 Some(name) if long.first() == Some(&name.as_str()) => {
                     assert_eq!(short[0], name, "{word}")
+                }
+                // Short names of subcommands, such as `tty` for `set inferior-tty`.
+                Some(name) if name.contains(' ') => {
+                    assert!(matches!(classes[..], ["unknown" | "setting"]), "{word}")
                 }
                 // `-` starts an MI command, and the rest are reported as the command that they run.
                 Some(name) => {
@@ -130,8 +135,8 @@ fn every_abbreviation_resolves_as_gdb_resolves_it() {
                     );
                     assert!(short.starts_with(&long), "{word}: {short:?}");
                 }
-                // Older releases have a hidden `flushregs`, and refuse this as ambiguous.
-                None if *word == "fl" => {}
+                // Older releases refuse these as ambiguous, for commands that they hide.
+                None if ["fl", "sa", "sav"].contains(word) => {}
                 None => assert!(
                     !names.contains(short[0]),
                     "GDB has no {word}, read as {short:?}"
