@@ -1,1 +1,55 @@
-//! The `client_config` module.
+//! Puts the guard in front of a server in an MCP client's configuration, and takes it out again.
+//!
+//! A change splices the file's text, so comments, order and spacing stay as they were.
+
+mod clients;
+mod entry;
+mod file;
+mod json;
+mod toml;
+mod wrap;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use clients::Client;
+pub use entry::Launch;
+pub use file::ConfigFile;
+pub use wrap::Wrapper;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {operation} {path}: {cause}")]
+    Io {
+        operation: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
+    #[error("{path} does not parse, so it was left alone: {cause}")]
+    Syntax { path: PathBuf, cause: String },
+    #[error("{0} was changed by another program meanwhile; run the command again")]
+    Raced(PathBuf),
+    #[error("cannot change the server {server:?}: {problem}")]
+    Entry { server: String, problem: Problem },
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Problem {
+    #[error("it is not in the file")]
+    Missing,
+    #[error("it or one of its keys appears twice; remove one")]
+    Repeated,
+    #[error("it needs either a `url`, or a `command` and a list of strings as `args`")]
+    Shape,
+    #[error("its `command` holds arguments; move them to `args`")]
+    CommandLine,
+    #[error("it uses the older SSE transport; point it at the server's Streamable HTTP address")]
+    Sse,
+    #[error(
+        "its `{0}` would have to move to the guard's command line, which other users can read; \
+         serve it with `guard run --listen` and give the client a grant instead"
+    )]
+    Credentials(String),
+    #[error("its layout is one that cannot be edited safely; edit it by hand")]
+    Layout,
+}

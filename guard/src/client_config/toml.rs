@@ -1,0 +1,52 @@
+//! Finds the entries in TOML.
+
+use toml_edit::{Document, Item, TableLike};
+
+use super::entry::{Entry, Layout, Member, Value};
+
+pub(super) fn entries(text: &str, servers_key: &str) -> Result<Vec<Entry>, String> {
+    let document = Document::parse(text).map_err(|error| error.to_string())?;
+    let servers = document.get(servers_key).and_then(Item::as_table_like);
+    let entry = |(name, server): (&str, &Item)| Entry {
+        name: name.to_owned(),
+        layout: if server.is_inline_table() {
+            Layout::Inline
+        } else {
+            Layout::Table
+        },
+        members: server.as_table_like().map(members).unwrap_or_default(),
+    };
+    Ok(servers
+        .into_iter()
+        .flat_map(TableLike::iter)
+        .map(entry)
+        .collect())
+}
+
+fn members(server: &dyn TableLike) -> Vec<Member> {
+    let member = |(key, item): (&str, &Item)| Member {
+        key: key.to_owned(),
+        key_at: server
+            .key(key)
+            .and_then(toml_edit::Key::span)
+            .unwrap_or_default(),
+        value: value(item).unwrap_or(Value::Other),
+        value_at: item.span().unwrap_or_default(),
+    };
+    server.iter().map(member).collect()
+}
+
+fn value(item: &Item) -> Option<Value> {
+    if let Some(list) = item.as_array() {
+        let located = |item: &toml_edit::Value| Some((item.as_str()?.to_owned(), item.span()?));
+        return list
+            .iter()
+            .map(located)
+            .collect::<Option<_>>()
+            .map(Value::Texts);
+    }
+    if item.as_table_like().is_some_and(TableLike::is_empty) {
+        return Some(Value::Empty);
+    }
+    Some(Value::Text(item.as_str()?.to_owned()))
+}
