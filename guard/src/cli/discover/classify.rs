@@ -9,7 +9,7 @@ use crate::gdb;
 use crate::text::printable;
 
 #[derive(clap::Args)]
-pub(in crate::cli) struct Args {
+pub(in crate::cli) struct Arguments {
     /// Check expressions for side effects, as `gdb_expression: pure` does
     #[arg(long)]
     expression: bool,
@@ -29,33 +29,32 @@ struct Reading<'a> {
     refused: Option<String>,
 }
 
-impl Args {
-    pub(super) fn run(self) -> anyhow::Result<ExitCode> {
-        let readings: Vec<_> = self.texts.iter().map(|text| self.read(text)).collect();
-        if self.json {
-            print_json(&readings)?;
-        } else {
-            readings.iter().try_for_each(show)?;
-        }
-        let refused = readings.iter().any(|reading| reading.refused.is_some());
-        Ok(if refused {
-            NEGATIVE_VERDICT.into()
-        } else {
-            ExitCode::SUCCESS
-        })
+pub(super) fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    let texts = arguments.texts.iter();
+    let readings: Vec<_> = texts.map(|text| read(text, arguments.expression)).collect();
+    if arguments.json {
+        print_json(&readings)?;
+    } else {
+        readings.iter().try_for_each(show)?;
     }
+    let refused = readings.iter().any(|reading| reading.refused.is_some());
+    Ok(if refused {
+        NEGATIVE_VERDICT.into()
+    } else {
+        ExitCode::SUCCESS
+    })
+}
 
-    fn read<'a>(&self, text: &'a str) -> Reading<'a> {
-        let verdict = if self.expression {
-            gdb::expression_is_pure(text).map(|()| Vec::new())
-        } else {
-            gdb::classify(text)
-        };
-        Reading {
-            text,
-            refused: verdict.as_ref().err().map(ToString::to_string),
-            commands: verdict.unwrap_or_default(),
-        }
+fn read(text: &str, is_expression: bool) -> Reading<'_> {
+    let verdict = if is_expression {
+        gdb::expression_is_pure(text).map(|()| Vec::new())
+    } else {
+        gdb::classify(text)
+    };
+    Reading {
+        text,
+        refused: verdict.as_ref().err().map(ToString::to_string),
+        commands: verdict.unwrap_or_default(),
     }
 }
 

@@ -1,6 +1,9 @@
 //! Commands that help to write a policy.
 
 mod classify;
+mod draft;
+mod learn;
+mod presets;
 
 use std::process::ExitCode;
 
@@ -8,14 +11,20 @@ use super::Globals;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
+    /// List the built-in policies, or print one
+    Presets(presets::Arguments),
+    /// Draft the smallest policy that allows what `run --observe` saw
+    Learn(learn::Arguments),
     /// Show what the GDB rule makes of a command
-    Classify(classify::Args),
+    Classify(classify::Arguments),
 }
 
 impl Command {
-    pub(super) fn run(self, _globals: &Globals) -> anyhow::Result<ExitCode> {
+    pub(super) fn run(self, globals: &Globals) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Classify(args) => args.run(),
+            Self::Presets(arguments) => presets::run(&arguments),
+            Self::Learn(arguments) => learn::run(&arguments, &globals.state()?),
+            Self::Classify(arguments) => classify::run(&arguments),
         }
     }
 }

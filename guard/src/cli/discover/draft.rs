@@ -1,0 +1,138 @@
+//! A policy in the making, written so that no name from a server or an agent can change its meaning.
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use serde::Serialize;
+
+use crate::cli::{print, print_json};
+use crate::policy;
+use crate::text::{is_active, printable, tell};
+
+/// Well under the length at which YAML stops reading a key as one.
+const LONGEST_KEY: usize = 400;
+
+/// Where a drafted policy goes.
+#[derive(clap::Args)]
+pub(super) struct Destination {
+    /// Write the policy to this file instead of standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Replace the file if it exists
+    #[arg(long, requires = "output")]
+    force: bool,
+    /// Print the report, with the policy in it, as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Draft(String);
+
+impl Draft {
+    /// A line of the guard's own words. Other names in it must have passed [`key`].
+    pub fn line(&mut self, depth: usize, text: &str) {
+        self.0.extend(["  ".repeat(depth).as_str(), text, "\n"]);
+    }
+
+    pub fn comment(&mut self, depth: usize, text: &str) {
+        let text = printable(text).replace(is_noncharacter, "?");
+        self.line(depth, &format!("# {text}"));
+    }
+
+    /// An entry with these settings, or a comment if `name` cannot be written.
+    pub fn entry(&mut self, name: &str, settings: &[String]) {
+        match key(name) {
+            Some(key) if settings.is_empty() => self.line(1, &format!("{key}: {{}}")),
+            Some(key) => {
+                self.line(1, &format!("{key}:"));
+                settings.iter().for_each(|setting| self.line(2, setting));
+            }
+            None => self.comment(
+                1,
+                &format!("Left out, as a policy cannot name it exactly: {name}"),
+            ),
+        }
+    }
+}
+
+/// `name` as a YAML key that matches nothing else. `None` if it has a wildcard or hidden text.
+pub(super) fn key(name: &str) -> Option<String> {
+    let is_unfit = |c| c == '*' || is_active(c) || is_noncharacter(c);
+    if name.trim().is_empty() || name.len() > LONGEST_KEY || name.contains(is_unfit) {
+        return None;
+    }
+    let is_word = name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || c == '_' || c == '-')
+        && !["true", "false", "null"].contains(&name.to_lowercase().as_str());
+    Some(if is_word {
+        name.to_owned()
+    } else {
+        serde_json::Value::from(name).to_string()
+    })
+}
+
+/// Like [`key`], for an argument, whose name is read as a path.
+pub(super) fn argument_key(name: &str) -> Option<String> {
+    key(name).filter(|_| name.trim() == name && !name.contains(['.', '[', ']', '\\']))
+}
+
+/// YAML allows these nowhere.
+fn is_noncharacter(character: char) -> bool {
+    matches!(character, '\u{fffe}' | '\u{ffff}')
+}
+
+#[derive(Serialize)]
+struct WithPolicy<'a, Report> {
+    #[serde(flatten)]
+    report: &'a Report,
+    policy: &'a str,
+}
+
+impl Destination {
+    pub fn is_file(&self) -> bool {
+        self.output.is_some()
+    }
+
+    /// Fails early where [`Self::deliver`] would refuse.
+    pub fn check(&self) -> anyhow::Result<()> {
+        if let Some(path) = &self.output {
+            ensure!(
+                self.force || !path.exists(),
+                "{} exists; pass --force to replace it",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    pub fn deliver(&self, Draft(policy): &Draft, report: &impl Serialize) -> anyhow::Result<()> {
+        policy::parse("the drafted policy", policy.as_bytes())?;
+        if let Some(path) = &self.output {
+            let mut options = OpenOptions::new();
+            options
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .create_new(!self.force);
+            let written = options
+                .open(path)
+                .and_then(|mut file| file.write_all(policy.as_bytes()));
+            written.with_context(|| format!("cannot write {}", path.display()))?;
+            tell(format_args!(
+                "wrote {}; review it before you use it",
+                path.display()
+            ));
+        }
+        if self.json {
+            print_json(&WithPolicy { report, policy })?;
+        } else if !self.is_file() {
+            print(policy.trim_end())?;
+        }
+        Ok(())
+    }
+}

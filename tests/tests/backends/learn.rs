@@ -1,0 +1,114 @@
+//! `guard learn`, on real runs under `--observe`.
+
+use guard_tests::operator::{json, output, run};
+use guard_tests::{Lab, wire};
+use serde_json::{Value, json};
+
+const DENY_ALL: &str = r#"{"version": "1", "default": "deny"}"#;
+
+/// Makes the requests of a day's work, and returns the responses.
+fn work(client: &mut wire::Client) -> Vec<Value> {
+    vec![
+        client.call("read_memory", json!({"address": "0x10"})),
+        client.call("read_memory", json!({"address": "0x20", "size": 8})),
+        client.call("list", json!({})),
+        client.call("odd: {name} #", json!({"a.b": 1})),
+        client.request("resources/read", json!({"uri": "file:///notes"})),
+        client.request("prompts/get", json!({"name": "triage"})),
+    ]
+}
+
+fn observe(lab: &Lab, name: &str, act: impl FnOnce(&mut wire::Client)) {
+    let mut client = wire::session(lab, DENY_ALL, &["--observe", "--name", name]);
+    act(&mut client);
+    client.close();
+}
+
+#[test]
+fn the_learned_policy_allows_the_run_and_nothing_more() {
+    let lab = Lab::default();
+    observe(&lab, "dbg", |client| drop(work(client)));
+    let mut enforced = wire::session(&lab, wire::ALLOW_ALL, &["--name", "dbg"]);
+    enforced.call("not_observed", json!({}));
+    enforced.close();
+    let policy = output(&lab, &["learn"]);
+
+    let fresh = Lab::default();
+    let mut client = wire::session(&fresh, &policy, &[]);
+    for (tool, arguments) in [
+        ("not_observed", json!({})),
+        ("read_memory", json!({"pid": 1})),
+        ("list", json!({"all": true})),
+    ] {
+        assert!(
+            wire::refusing_rule(&client.call(tool, arguments)).is_some(),
+            "{tool}\n{policy}"
+        );
+    }
+    assert!(
+        wire::refusing_rule(&client.request("resources/read", json!({"uri": "file:///other"})))
+            .is_some()
+    );
+    assert!(work(&mut client).iter().all(wire::succeeded), "{policy}");
+    assert!(!work(&mut client).iter().any(wire::succeeded), "{policy}");
+}
+
+#[test]
+fn a_name_that_the_agent_chose_cannot_widen_the_policy() {
+    let lab = Lab::default();
+    observe(&lab, "dbg", |client| {
+        for tool in [
+            "*",
+            "a*",
+            "a: {}\ndefault: allow\n#",
+            "\u{1b}[2J",
+            "null",
+            "<<",
+            "\u{ffff}",
+        ] {
+            client.call(tool, json!({"*": 1, "[": 2}));
+        }
+    });
+    let policy = output(&lab, &["learn"]);
+    assert!(!policy.contains('\u{1b}'));
+    let fresh = Lab::default();
+    let mut client = wire::session(&fresh, &policy, &[]);
+    assert!(
+        wire::refusing_rule(&client.call("anything", json!({}))).is_some(),
+        "{policy}"
+    );
+}
+
+#[test]
+fn runs_are_chosen_by_name_and_a_file_is_never_lost() {
+    let lab = Lab::default();
+    let none = run(&lab, &["learn"]);
+    assert!(
+        none.code == 2 && none.stderr.contains("--observe"),
+        "{none:?}"
+    );
+    for (name, tool) in [("a", "first"), ("a", "second"), ("b", "third")] {
+        observe(&lab, name, |client| drop(client.call(tool, json!({}))));
+    }
+    let tools = |flags: &[&str]| {
+        let report = json(&lab, &[&["learn"], flags].concat());
+        report["requests"]["tools"]
+            .as_object()
+            .unwrap()
+            .keys()
+            .cloned()
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(tools(&[]), ["third"]);
+    assert_eq!(
+        tools(&["--name", "a", "--since", "1d"]),
+        ["first", "second"]
+    );
+    assert_eq!(run(&lab, &["learn", "--since", "0s"]).code, 2);
+
+    let file = lab.write("mine.yaml", "mine");
+    assert_eq!(run(&lab, &["learn", "-o", "mine.yaml"]).code, 2);
+    assert_eq!(std::fs::read(&file).unwrap(), b"mine");
+    output(&lab, &["learn", "-o", "mine.yaml", "--force"]);
+    output(&lab, &["check", "--strict", "mine.yaml"]);
+}
