@@ -214,7 +214,8 @@ impl Reader {
     }
 
     fn words(&mut self, name: &'static str, words: Option<Vec<String>>) -> Reading {
-        let Some(words) = words else {
+        // pwndbg pastes some words between quotes of its own, which a quote in them would close.
+        let Some(words) = words.filter(|words| !words.iter().any(|word| word.contains('"'))) else {
             return self.add(name, [Class::Unknown]);
         };
         let words = words

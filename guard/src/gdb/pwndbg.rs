@@ -14,7 +14,7 @@ const GROUPS: &[Group] = {
             Inspect,
             Words,
             "argc argv auxv canary context,ctx da db dc dd distance dps,dds,dqs,kd dq ds dumpargs,args \
-             dw envp,env,environ hexdump nearpc,pdisass piebase regs retaddr search stack stackf \
+             dw envp,env,environ hexdump nearpc,pdisass piebase regs retaddr stack stackf \
              telescope,tele,tel vmmap,lm,address,vprot,libs xinfo",
         ),
         // These find thread-local storage by calling into the C library when they must.
@@ -40,6 +40,8 @@ const GROUPS: &[Group] = {
         ),
         (Register, Words, "setflag,flag"),
         (Attach, Pid, "attachp"),
+        // It hides GDB's command of this name, and can run an assembler on its argument.
+        (Unknown, Words, "search"),
         // Wrappers of programs, whose names GDB alone reads as abbreviations.
         (Shell, Text, "cat w"),
     ]

@@ -211,6 +211,7 @@ fn what_is_not_understood_is_unknown() {
         &[
             "",
             "frobnicate",
+            "envp '$_streq(a,\"),x=1,(\")'",
             "de",
             "BT",
             "maint info sections",
