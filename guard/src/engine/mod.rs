@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::Value;
 
-pub use charges::{Bill, Charge, CountCheck};
+pub use charges::{Bill, Charge};
 pub use permit::{Outcome, Permit, Settlement};
 
 use crate::gdb::{Class, Command};

@@ -21,12 +21,9 @@ use serde::{Deserialize, Serialize};
 
 pub use condition::{Call, Number, Unjudged};
 pub use diagnostic::{Diagnostic, LoadError, Severity};
-pub use limit::{CountRule, Counter, CounterScope, Limit, Measure, Period, Refund, Step};
-pub use model::{
-    Action, ApprovalSettings, Effect, Entry, Pinning, Policy, Risk, Rule, Verdict, Webhook,
-};
+pub use limit::{CountRule, Counter, CounterScope, Limit, Period, Refund, Step};
+pub use model::{Effect, Entry, Pinning, Policy, Risk, Rule, Verdict, Webhook};
 pub use schema::schema;
-pub use section::Section;
 
 use crate::presets;
 

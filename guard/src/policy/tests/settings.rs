@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 use super::{EVERY_KEY, loaded, with_header};
-use crate::policy::{ApprovalSettings, Pinning, Risk, Source, Webhook, load};
+use crate::policy::model::ApprovalSettings;
+use crate::policy::{Pinning, Risk, Source, Webhook, load};
 use crate::scope::{AttachCap, Rights, Selector, TargetRule};
 
 fn minutes(count: u64) -> Duration {

@@ -87,3 +87,34 @@ fn stored_size_is_bounded() {
     }
     assert_eq!(stored().0, 1, "the idle counter is swept away");
 }
+
+#[test]
+fn a_call_drawn_late_from_a_lease_counts_for_a_whole_window() {
+    let host = Host::new();
+    let mut guard = host.guard(LARGE);
+    call_times(&mut guard, 1100);
+    host.wait(SECOND / 5);
+    assert_eq!(transactions(&mut guard, 10), 0);
+    host.wait(3600 * SECOND - 1);
+    assert!(host.guard(LARGE).exhaust("t") <= 20_000 - 10);
+}
+
+#[test]
+fn a_lease_ends_with_its_term_or_its_fixed_window() {
+    for (tools, start, wait) in [
+        (LARGE, 0, SECOND / 4),
+        (
+            "t: {rules: [{rate_limit: 20000/hour}]}",
+            3600 * SECOND - 1,
+            1,
+        ),
+    ] {
+        let host = Host::new();
+        let mut guard = host.guard(tools);
+        host.wait(start);
+        call_times(&mut guard, 1100);
+        assert_eq!(transactions(&mut guard, 1), 0);
+        host.wait(wait);
+        assert_eq!(transactions(&mut guard, 1), 1);
+    }
+}
