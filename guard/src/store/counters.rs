@@ -192,8 +192,12 @@ impl Counters {
                 drop(answer.send(work(teller, deadline)));
             }
         })));
-        (answered.await)
-            .unwrap_or_else(|_| Err(Error::unavailable(&self.name, "its thread has ended")))
+        // The store's own time-out names the cause, but does not cover a stuck disk or name look-up.
+        match tokio::time::timeout(PATIENCE + PATIENCE / 10, answered).await {
+            Ok(Ok(answer)) => answer,
+            Ok(Err(_)) => Err(Error::unavailable(&self.name, "its thread has ended")),
+            Err(_) => Err(Error::unavailable(&self.name, "it did not answer in time")),
+        }
     }
 
     fn lets_through(&self, error: &Error) -> bool {

@@ -9,6 +9,12 @@ use super::Error;
 use super::ledger::{Change, Ledger, Write, revise};
 use crate::limits::Now;
 
+/// One command, not a pipeline, in which each answer would get a time-out of its own.
+const READ: &str = "
+local values = {}
+for i, key in ipairs(KEYS) do values[i] = redis.call('GET', key) end
+return {values, redis.call('TIME')}";
+
 /// Writes only if every key is as it was read. Each key has three arguments: the value that was
 /// read, the new one, and its lifetime in milliseconds, where 0 deletes it and "" leaves it.
 const SWAP: &str = "
@@ -103,11 +109,10 @@ impl Redis {
 
     fn read(&mut self, keys: &[String], deadline: Instant) -> Result<(Now, Values), Error> {
         let talk = |connection: &mut Connection| {
-            // The time comes second, so that it is no earlier than anything in the values.
-            redis::pipe()
-                .cmd("MGET")
+            redis::cmd("EVAL")
+                .arg(READ)
+                .arg(keys.len())
                 .arg(keys)
-                .cmd("TIME")
                 .query(connection)
         };
         let was_open = self.connection.is_some();
