@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::Reader;
 use super::keys;
 use super::values::Fields;
+use crate::policy::diagnostic::Finding;
 use crate::policy::document::{Member, Node};
 use crate::policy::model::{ApprovalSettings, Policy, Webhook};
 use crate::scope::{AttachCap, Rights, Selector, TargetRule};
@@ -139,9 +140,18 @@ impl Reader {
                 "write one that starts with https://",
             );
         }
-        let secret_env = fields
-            .get("secret_env")
-            .and_then(|node| self.name(self.text(node)?, &node.span));
+        let secret_env = fields.get("secret_env").and_then(|node| {
+            let name = self.name(self.text(node)?, &node.span)?;
+            if !name.starts_with("GUARD_") {
+                let message = "a launched backend inherits this variable, and so the secret";
+                self.report(Finding::warning(
+                    &node.span,
+                    message,
+                    format!("name it `GUARD_{name}`"),
+                ));
+            }
+            Some(name)
+        });
         Some(Webhook {
             url: url.to_owned(),
             secret_env: secret_env.map(str::to_owned),

@@ -54,7 +54,7 @@ fn settings_are_read() {
         target_lifetime: minutes(5),
         webhook: Some(Webhook {
             url: "https://example.com/hook".into(),
-            secret_env: Some("HOOK_SECRET".into()),
+            secret_env: Some("GUARD_HOOK_SECRET".into()),
         }),
     };
     assert_eq!(*policy.approvals(), approvals);

@@ -95,3 +95,9 @@ fn sound_rules_draw_none() {
         assert_eq!(warnings(&text), [""; 0], "{text}");
     }
 }
+
+#[test]
+fn a_secret_that_the_backend_would_inherit() {
+    let rest = "approvals: {notify: {webhook: {url: 'https://example.com', secret_env: KEY}}}";
+    assert!(warnings(&with_header(rest))[0].ends_with("name it `GUARD_KEY`"));
+}
