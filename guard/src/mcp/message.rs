@@ -62,8 +62,12 @@ impl Malformed {
             Remains::Request(id) => Some(id),
             Remains::Response(_) | Remains::Unknown => None,
         };
+        Some(self.error(id))
+    }
+
+    pub fn error(&self, id: Option<&Id>) -> Bytes {
         let text = format!("The message was not forwarded: {}.", self.reason);
-        Some(reply::error(id, self.code, &text))
+        reply::error(id, self.code, &text)
     }
 }
 

@@ -30,7 +30,13 @@ pub const LAST_LEGACY_REVISION: &str = "2025-11-25";
 /// The first revision in which each request stands alone.
 pub const FIRST_MODERN_REVISION: &str = "2026-07-28";
 
-/// Revisions are dates, so they sort as text.
+/// An unknown revision counts as modern, and it is for the server to say that it is unsupported.
 pub fn is_modern(revision: &str) -> bool {
-    revision >= FIRST_MODERN_REVISION
+    ![
+        "2024-11-05",
+        BATCHING_REVISION,
+        "2025-06-18",
+        LAST_LEGACY_REVISION,
+    ]
+    .contains(&revision)
 }

@@ -1,4 +1,4 @@
-//! Serves [`Fixture`] over stdio.
+//! Serves [`Fixture`] over stdio or, with `--http ADDRESS`, over HTTP.
 //!
 //! Beside the fixture's own flags, `--banner TEXT` prints a line of noise at the start, and
 //! `--linger` keeps the process alive after its input ends.
@@ -15,6 +15,9 @@ fn send(line: &str) {
 
 fn main() {
     let flags: Vec<String> = std::env::args().skip(1).collect();
+    if let Some(address) = Fixture::flag(&flags, "--http") {
+        return guard_tests::wire::serve_http(address, &flags);
+    }
     let fixture = Arc::new(Fixture::new(&flags));
     if let Some(banner) = Fixture::flag(&flags, "--banner") {
         send(banner);

@@ -1,4 +1,4 @@
-//! A stdio client that sends exactly the bytes it is given.
+//! A client that sends exactly the bytes it is given.
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -13,10 +13,14 @@ use serde_json::{Value, json};
 use super::{LEGACY, call, initialize, notification, request};
 use crate::{PATIENCE, wait_for};
 
+pub(super) type Post = Box<dyn FnMut(&[u8]) + Send>;
+
 /// A running server or guard, which ends when this is dropped.
 pub struct Client {
     child: Child,
     stdin: Option<ChildStdin>,
+    /// Takes the place of `stdin` for a guard that listens.
+    post: Option<Post>,
     lines: Receiver<String>,
     /// Lines that arrived while another was awaited.
     skipped: VecDeque<String>,
@@ -47,12 +51,25 @@ impl Client {
 
         Self {
             stdin: child.stdin.take(),
+            post: None,
             child,
             lines,
             skipped: VecDeque::new(),
             stderr,
             last_id: 1000,
         }
+    }
+
+    /// Talks through `post` and `lines` from now on.
+    pub(super) fn divert(&mut self, post: Post, lines: Receiver<String>) {
+        (self.post, self.lines) = (Some(post), lines);
+    }
+
+    /// The address that the process says it listens on.
+    #[track_caller]
+    pub fn address(&self) -> std::net::SocketAddr {
+        let line = self.stderr_line("listening on http");
+        line.split('/').nth(2).unwrap().parse().unwrap()
     }
 
     pub fn pid(&self) -> u32 {
@@ -119,6 +136,9 @@ impl Client {
     /// Sends `line` and a line feed.
     #[track_caller]
     pub fn send_line(&mut self, line: impl AsRef<[u8]>) {
+        if let Some(post) = &mut self.post {
+            return post(line.as_ref());
+        }
         let stdin = self.stdin.as_mut().expect("stdin is closed");
         if let Err(error) = stdin.write_all(&[line.as_ref(), b"\n"].concat()) {
             panic!("cannot send: {error}; stderr:\n{}", self.stderr());

@@ -1,6 +1,9 @@
 //! A scriptable MCP server, and clients that send exactly what a test writes.
 
 mod client;
+mod http;
+mod http_server;
+mod pairing;
 mod script;
 
 use std::path::PathBuf;
@@ -9,6 +12,9 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 pub use client::Client;
+pub use http::{Http, Reply};
+pub use http_server::serve_http;
+pub use pairing::{Pairing, Rig, Transport, Upstream, unused_address};
 pub use script::{Fixture, Outlet};
 
 use crate::{Lab, binary, wait_for};
@@ -50,7 +56,17 @@ pub fn session(lab: &Lab, policy: &str, flags: &[&str]) -> Client {
 
 /// Every message that has reached the fixture server. A line that is not JSON becomes a string.
 pub fn received(lab: &Lab) -> Vec<Value> {
-    let text = std::fs::read_to_string(record(lab)).unwrap_or_default();
+    json_lines(&record(lab))
+}
+
+/// The HTTP requests that have reached it, as `{method, path, headers, connection}`.
+/// A request whose client hung up before the answer appears again, with `hung_up`.
+pub fn requests(lab: &Lab) -> Vec<Value> {
+    json_lines(&record(lab).with_extension("http"))
+}
+
+fn json_lines(path: &std::path::Path) -> Vec<Value> {
+    let text = std::fs::read_to_string(path).unwrap_or_default();
     text.split_inclusive('\n')
         .filter(|line| line.ends_with('\n'))
         .map(|line| serde_json::from_str(line).unwrap_or_else(|_| line.into()))

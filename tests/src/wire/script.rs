@@ -222,7 +222,7 @@ impl Fixture {
     }
 }
 
-fn script(request: &Value) -> &Value {
+pub(super) fn script(request: &Value) -> &Value {
     let params = &request["params"];
     params.get("arguments").unwrap_or(params)
 }

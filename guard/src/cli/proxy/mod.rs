@@ -1,11 +1,16 @@
 //! Commands that serve MCP clients.
 
+mod grants;
+mod listen;
 mod run;
+mod upstream;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::CommandFactory;
+
+pub(super) use upstream::UpstreamFlags;
 
 use super::{Cli, Globals};
 
@@ -13,12 +18,16 @@ use super::{Cli, Globals};
 pub(super) enum Command {
     /// Put an MCP server behind a policy, and confine it
     Run(Box<run::Run>),
+    /// Issue, list and remove the tokens of HTTP clients
+    #[command(subcommand)]
+    Grants(grants::Command),
 }
 
 impl Command {
     pub(super) fn run(self, globals: &Globals) -> anyhow::Result<ExitCode> {
         match self {
             Self::Run(run) => run.run(globals),
+            Self::Grants(grants) => grants.run(globals),
         }
     }
 }

@@ -3,18 +3,24 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
+use super::listen::ListenFlags;
+use super::upstream::UpstreamFlags;
 use crate::cli::{Globals, block_on};
-use crate::confine::{self, Domain, Plan};
+use crate::confine::{self, Domain, Enforce, Plan};
 use crate::policy::Source;
 use crate::runtime::gate::{self, Endpoints, Gate, GateFlags};
-use crate::runtime::proxy::{Limits, LogLevel, Proxy, Server, Settings, Stop};
+use crate::runtime::proxy::{Lifetime, Limits, LogLevel, Proxy, Server, Settings};
 use crate::store::StoreOptions;
+use crate::text::tell;
+use crate::transport::Remote;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("policy").args(["config", "preset"]).required(true))]
+#[command(group = clap::ArgGroup::new("source").args(["config", "preset"]).required(true))]
 pub(in crate::cli) struct Run {
     /// The policy file
     #[arg(short, long, value_name = "FILE")]
@@ -30,13 +36,24 @@ pub(in crate::cli) struct Run {
     /// How much to say on standard error
     #[arg(long, value_enum, default_value_t, value_name = "LEVEL")]
     log_level: LogLevel,
-    /// The server's command line
-    #[arg(last = true, value_name = "COMMAND", required = true)]
+    /// With --upstream and a command, how long the server has to start listening
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    ready_timeout: Duration,
+    /// The server's command line. It speaks stdio or, with --upstream, HTTP
+    #[arg(
+        last = true,
+        value_name = "COMMAND",
+        required_unless_present = "upstream"
+    )]
     command: Vec<OsString>,
     #[command(flatten)]
     store: StoreOptions,
     #[command(flatten)]
     gate: GateFlags,
+    #[command(flatten)]
+    upstream: UpstreamFlags,
+    #[command(flatten)]
+    listen: ListenFlags,
     #[command(flatten)]
     limits: Limits,
 }
@@ -47,12 +64,13 @@ impl Run {
     }
 
     async fn serve(self, globals: &Globals) -> anyhow::Result<u8> {
-        let mut stop = Stop::catch()?;
-        let state = globals.state()?;
+        let mut lifetime = Lifetime::begin()?;
+        let (state, remote) = (globals.state()?, self.upstream.remote()?);
         let name = self
             .confine
             .name
-            .unwrap_or_else(|| confine::default_name(&self.command));
+            .unwrap_or_else(|| default_name(&self.command, remote.as_deref()));
+        let listening = self.listen.bind(&state, &name)?;
         let source = self
             .config
             .map(Source::File)
@@ -64,7 +82,10 @@ impl Run {
             observe: self.observe,
             store: self.store,
             flags: self.gate,
-            grant_policies: Vec::new(),
+            grant_policies: listening
+                .iter()
+                .flat_map(|on| on.policies.clone())
+                .collect(),
         })?;
         let plan = Plan {
             name: name.clone(),
@@ -74,19 +95,79 @@ impl Run {
             sealed: prepared.policy_files(),
             scope: prepared.scope(),
         };
-        let domain = Domain::create(plan, &self.command).await?;
-        let gate = prepared.start(Some(domain.clone()), Endpoints::default())?;
-        let settings = Settings {
-            server: Server::Command(domain.clone()),
-            limits: self.limits,
-            log_level: self.log_level,
+        let domain = domain(plan, &self.command).await?;
+        let endpoints = Endpoints {
+            listen: listening.as_ref().map(|on| on.listener.address()),
+            upstream: remote.as_deref().map(Remote::origin),
+            upstream_port: remote.as_deref().map(Remote::port),
         };
-        let status = Proxy::new(gate.clone(), settings)
-            .serve_stdio(&local_grant(&name), &mut stop)
-            .await;
-        domain.end().await;
+        let gate = prepared.start(domain.clone(), endpoints)?;
+
+        let serving = async {
+            if let (Some(remote), Some(domain), false) = (&remote, &domain, self.command.is_empty())
+                && let Some(ending) = lifetime.launch(domain, remote, self.ready_timeout).await?
+            {
+                tell(format_args!(
+                    "nothing listened at {}. {}",
+                    remote.origin(),
+                    ending.reason
+                ));
+                return Ok(ending.status);
+            }
+            let on_http = remote.map(|remote| self.upstream.server(remote));
+            let settings = Settings {
+                server: on_http
+                    .or(domain.clone().map(Server::Command))
+                    .context("name a server")?,
+                limits: self.limits,
+                log_level: self.log_level,
+            };
+            let listener = listening.map(|on| (on.listener, on.settings));
+            let proxy = Proxy::new(gate.clone(), settings);
+            Ok(proxy
+                .serve(listener, &local_grant(&name), &mut lifetime)
+                .await?)
+        };
+        let status = serving.await;
+        lifetime.end(&gate).await;
+        if let Some(domain) = domain {
+            domain.end().await;
+        }
         gate.close().await;
-        Ok(status?)
+        status
+    }
+}
+
+/// `None` for a server that the guard neither launches nor has adopted.
+async fn domain(plan: Plan, command: &[OsString]) -> anyhow::Result<Option<Arc<Domain>>> {
+    if !command.is_empty() {
+        return Ok(Some(Domain::create(plan, command).await?));
+    }
+    let (name, enforce) = (plan.name.clone(), plan.enforce);
+    let adopted = match enforce {
+        Enforce::Auto | Enforce::Ebpf => Domain::adopted(plan).await?,
+        Enforce::Landlock | Enforce::None => None,
+    };
+    if adopted.is_none() {
+        ensure!(
+            matches!(enforce, Enforce::Auto | Enforce::None),
+            "--enforce cannot confine a server that is running already; give its command after --, \
+             or see `guard adopt`"
+        );
+        tell(format_args!(
+            "{name}: proxy only; the guard did not launch this server, and it is NOT confined"
+        ));
+    }
+    Ok(adopted)
+}
+
+/// The program's name, or else the server's host and port.
+fn default_name(command: &[OsString], remote: Option<&Remote>) -> String {
+    match remote.filter(|_| command.is_empty()) {
+        Some(remote) => {
+            confine::default_name(&[format!("{}-{}", remote.host(), remote.port()).into()])
+        }
+        None => confine::default_name(command),
     }
 }
 

@@ -3,23 +3,29 @@
 //! A *front* speaks to clients, a *link* speaks to the server, and a [`session::Session`] joins
 //! one to the other. Only the session judges, so every pairing of transports gets the same checks.
 
+mod catalog;
 mod front;
+mod lifetime;
 mod limits;
 mod link;
 mod principal;
 mod session;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Semaphore, watch};
 
+pub use catalog::list_tools;
+pub use lifetime::{Ending, Lifetime};
 pub use limits::Limits;
 
 use super::gate::Gate;
+use crate::audit::Event;
 use crate::confine::{self, Domain};
+use crate::grants::Registry;
 use crate::text::{printable, tell};
+use crate::transport::{Failure, Listener, Remote, lock};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,12 +35,23 @@ pub enum Error {
     Io(#[from] io::Error),
     #[error("{0} servers are running already, which is the limit (--max-children)")]
     TooManyChildren(u32),
+    #[error("{0} sessions are open, which is the limit (--max-sessions)")]
+    TooManySessions(u32),
+    #[error(transparent)]
+    Server(#[from] Failure),
+    #[error("something listens at {0} already; stop it, or give the server another port")]
+    AddressTaken(String),
+    #[error("the server did not listen at {0} within {1}; check the URL, or raise --ready-timeout")]
+    NotReady(String, humantime::Duration),
 }
 
 /// The server that the guard stands in front of.
 pub enum Server {
     /// A command that speaks stdio, launched once for each session.
     Command(Arc<Domain>),
+    Streamable(Arc<Remote>),
+    /// The HTTP+SSE transport of 2024-11-05.
+    Sse(Arc<Remote>),
 }
 
 /// How much the proxy tells the operator on standard error. The audit log is not affected.
@@ -57,12 +74,22 @@ pub struct Settings {
     pub log_level: LogLevel,
 }
 
+/// Who may use the listener.
+pub struct ListenerSettings {
+    /// The guard's name, to which a grant may be bound.
+    pub name: String,
+    pub registry: Registry,
+    pub hosts: Vec<String>,
+    pub origins: Vec<String>,
+}
+
 /// What all sessions share.
 pub struct Proxy {
     gate: Arc<Gate>,
     server: Server,
     limits: Limits,
     log_level: LogLevel,
+    last_trouble: Mutex<String>,
     children: Arc<Semaphore>,
     /// Each task that must finish before the guard exits holds a receiver.
     chores: watch::Sender<()>,
@@ -76,14 +103,39 @@ impl Proxy {
             children: Arc::new(Semaphore::new(settings.limits.max_children as usize)),
             limits: settings.limits,
             log_level: settings.log_level,
+            last_trouble: Mutex::default(),
             chores: watch::Sender::new(()),
         })
     }
 
-    /// Serves the client on the standard streams until it, the server or `stop` ends the session.
-    /// Returns the exit status.
-    pub async fn serve_stdio(self: &Arc<Self>, grant: &str, stop: &mut Stop) -> Result<u8, Error> {
-        front::stdio::serve(self, grant, stop).await
+    /// Serves the clients of `listener`, or else the one on the standard streams, until the guard
+    /// must end. Returns the exit status. `local_grant` names a client that shows no token.
+    pub async fn serve(
+        self: &Arc<Self>,
+        listener: Option<(Listener, ListenerSettings)>,
+        local_grant: &str,
+        lifetime: &mut Lifetime,
+    ) -> Result<u8, Error> {
+        let ending = lifetime.ending();
+        match listener {
+            Some((listener, settings)) => {
+                Ok(front::http::serve(self, listener, settings, local_grant, ending).await)
+            }
+            None => front::stdio::serve(self, local_grant, ending).await,
+        }
+    }
+
+    /// Whether a Streamable HTTP client's requests go to the server one for one.
+    fn relays(&self) -> bool {
+        matches!(self.server, Server::Streamable(_))
+    }
+
+    /// Logs trouble with the server, and tells the operator unless it was the last thing told.
+    fn trouble(&self, text: &str) {
+        self.gate.record(Event::notice(text));
+        if std::mem::replace(&mut *lock(&self.last_trouble), text.to_owned()) != text {
+            self.say(LogLevel::Warn, text);
+        }
     }
 
     /// Runs `chore` in the background. The guard does not exit before it is done.
@@ -102,36 +154,11 @@ impl Proxy {
     }
 }
 
-/// The signals that end the guard. They are caught from the moment that this is made.
-pub struct Stop([(Signal, u8); 3]);
-
-impl Stop {
-    pub fn catch() -> io::Result<Self> {
-        let catch = |kind: SignalKind| {
-            let status = u8::try_from(128 + kind.as_raw_value()).unwrap_or(u8::MAX);
-            signal(kind).map(|signal| (signal, status))
-        };
-        Ok(Self([
-            catch(SignalKind::terminate())?,
-            catch(SignalKind::interrupt())?,
-            catch(SignalKind::hangup())?,
-        ]))
-    }
-
-    /// Waits for one of them, and returns the status that a shell would report for it.
-    async fn requested(&mut self) -> u8 {
-        std::future::poll_fn(|context| {
-            let mut signals = self.0.iter_mut();
-            let caught = signals.find_map(|(signal, status)| {
-                signal.poll_recv(context).is_ready().then_some(*status)
-            });
-            caught.map_or(std::task::Poll::Pending, std::task::Poll::Ready)
-        })
-        .await
-    }
-}
-
-/// What a pending request is told when the server has gone.
-fn exited(status: u8) -> String {
-    format!("The server exited with status {status}, and its debugging state is lost.")
+/// An error as a sentence for the agent.
+fn sentence(error: impl std::fmt::Display) -> String {
+    let mut text = format!("{error}.");
+    text.get_mut(..1)
+        .into_iter()
+        .for_each(str::make_ascii_uppercase);
+    text
 }

@@ -52,6 +52,11 @@ impl Principal {
         })
     }
 
+    /// Stateless requests have no session, so limits by session count them all together.
+    pub fn stateless_label(&self) -> Arc<str> {
+        format!("stateless:{}", self.grant).into()
+    }
+
     pub fn caller(&self, session: Arc<str>) -> Caller {
         Caller {
             grant: self.grant.clone(),

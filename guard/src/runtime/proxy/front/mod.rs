@@ -1,3 +1,9 @@
 //! The transports on which clients reach the guard.
 
+mod access;
+pub mod http;
+mod respond;
+mod sessions;
+mod sse;
 pub mod stdio;
+mod streamable;

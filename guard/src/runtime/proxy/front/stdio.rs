@@ -3,14 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use tokio::net::unix::pipe::Receiver;
 use tokio::time::{sleep, timeout};
 
 use crate::mcp::Peer;
 use crate::runtime::proxy::principal::Principal;
 use crate::runtime::proxy::session::{ReplyTo, Session, Tenancy, new_label};
-use crate::runtime::proxy::{Error, Proxy, Stop};
+use crate::runtime::proxy::{Ending, Error, Proxy};
 use crate::transport::Outlet;
 use crate::transport::pipe::{Lines, Stdio, write_lines};
 
@@ -20,7 +19,11 @@ const FAREWELL: Duration = Duration::from_secs(3);
 /// The status when a server that the guard did not launch is lost.
 const SERVER_LOST: u8 = 1;
 
-pub async fn serve(proxy: &Arc<Proxy>, grant: &str, stop: &mut Stop) -> Result<u8, Error> {
+pub async fn serve(
+    proxy: &Arc<Proxy>,
+    grant: &str,
+    ending: impl Future<Output = Ending>,
+) -> Result<u8, Error> {
     let (mut stdio, input, output) = Stdio::open()?;
     let (outlet, inbox) = Outlet::open();
     let (principal, side) = (Principal::sole(grant), Some(outlet.clone()));
@@ -31,9 +34,9 @@ pub async fn serve(proxy: &Arc<Proxy>, grant: &str, stop: &mut Stop) -> Result<u
 
     let status = tokio::select! {
         biased;
-        status = stop.requested() => {
-            session.end("The guard is stopping.").await;
-            Some(status)
+        ending = ending => {
+            session.end(&ending.reason).await;
+            Some(ending.status)
         }
         () = session.ended() => Some(session.exit_status.get().copied().unwrap_or(SERVER_LOST)),
         _ = &mut reader => None,
@@ -56,6 +59,12 @@ pub async fn serve(proxy: &Arc<Proxy>, grant: &str, stop: &mut Stop) -> Result<u
     Ok(status.or(own_status).unwrap_or(0))
 }
 
+async fn left(lines: &Lines<Receiver>) -> std::io::Result<()> {
+    lines.hung_up().await?;
+    sleep(FAREWELL).await;
+    Ok(())
+}
+
 /// Returns when the client has left.
 async fn read(mut lines: Lines<Receiver>, session: Arc<Session>, outlet: Outlet) {
     while let Some(line) = lines.next().await {
@@ -67,7 +76,7 @@ async fn read(mut lines: Lines<Receiver>, session: Arc<Session>, outlet: Outlet)
             biased;
             () = async { session.room().await; outlet.room().await } => {}
             // Stuck behind a peer that does not read, the end of the input would go unseen.
-            Ok(()) = lines.hung_up().then(async |left| { sleep(FAREWELL).await; left }) => return,
+            Ok(()) = left(&lines) => return,
         }
     }
     let answered = async {

@@ -9,7 +9,7 @@ use tokio::task::JoinSet;
 use crate::audit::Event;
 use crate::confine::{Backend, Domain, Streams};
 use crate::runtime::proxy::session::Session;
-use crate::runtime::proxy::{Error, Proxy, exited};
+use crate::runtime::proxy::{Ending, Error, Proxy};
 use crate::transport::Inbox;
 use crate::transport::pipe::{Lines, write_lines};
 
@@ -58,6 +58,6 @@ impl Child {
         let _ = tokio::time::timeout(LAST_WORDS, reader.join_next()).await;
         session.proxy.gate.record(Event::BackendExit { status });
         let _ = session.exit_status.set(status);
-        session.end(&exited(status)).await;
+        session.end(&Ending::server_exited(status).reason).await;
     }
 }

@@ -29,7 +29,7 @@ pub struct Via {
 }
 
 impl Via {
-    fn send(self, data: Bytes) -> Outlet {
+    pub fn send(self, data: Bytes) -> Outlet {
         self.outlet.send(Event {
             data,
             resume: self.resume,
@@ -87,7 +87,7 @@ impl Session {
         if message.request_id().is_some() || message.has(Field::InputRequests) {
             // It asks something of the client, which may need approval.
             let stream = via.as_ref().map(|via| via.outlet.clone());
-            let stream = stream.or_else(|| self.state().side.clone());
+            let stream = stream.or_else(|| self.side());
             let session = self.clone();
             without_blocking(async move { drop(session.deliver(message, via).await) }).await;
             return self.wait_for_room(stream).await;
@@ -96,17 +96,18 @@ impl Session {
         self.wait_for_room(stream).await;
     }
 
-    async fn wait_for_room(&self, stream: Option<Outlet>) {
+    async fn wait_for_room(self: &Arc<Self>, stream: Option<Outlet>) {
         let Some(stream) = stream.filter(|stream| !stream.has_room()) else {
             return;
         };
         if self.tenancy != Tenancy::Shared {
-            self.ended.run_until_cancelled(stream.room()).await;
+            self.unless_ended(stream.room()).await;
         } else if tokio::time::timeout(LONGEST_STALL, stream.room())
             .await
             .is_err()
         {
             stream.close();
+            tokio::spawn(self.clone().cancel_abandoned());
         }
     }
 
@@ -276,7 +277,7 @@ impl Session {
         let session = self.clone();
         tokio::spawn(async move {
             let ended = tokio::time::timeout(lifetime.min(LONGEST_TASK), ended);
-            let outcome = match session.ended.run_until_cancelled(ended).await {
+            let outcome = match session.unless_ended(ended).await {
                 Some(Ok(Ok(outcome))) => outcome,
                 _ => Outcome::Lost,
             };

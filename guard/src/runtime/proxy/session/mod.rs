@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 
 pub use from_server::Via;
@@ -19,7 +20,7 @@ pub use pending::Ticket;
 pub use reply_to::ReplyTo;
 
 use self::pending::{Alarm, Pending};
-use super::link::Link;
+use super::link::{Link, Streamable};
 use super::principal::Principal;
 use super::{Error, LogLevel, Proxy};
 use crate::engine::Outcome;
@@ -48,6 +49,7 @@ pub struct Session {
     link: Link,
     state: Mutex<State>,
     ended: CancellationToken,
+    released: SetOnce<()>,
     /// The exit status of the server, if this session launched it and it has gone.
     pub exit_status: OnceLock<u8>,
 }
@@ -79,7 +81,7 @@ impl Session {
         tenancy: Tenancy,
         side: Option<Outlet>,
     ) -> Result<Arc<Self>, Error> {
-        let (link, driver) = Link::open(proxy).await?;
+        let (link, driver) = Link::open(proxy, side.is_some()).await?;
         let session = Arc::new(Self {
             proxy: proxy.clone(),
             principal: principal.clone(),
@@ -91,11 +93,16 @@ impl Session {
                 ..State::default()
             }),
             ended: CancellationToken::new(),
+            released: SetOnce::new(),
             exit_status: OnceLock::new(),
         });
-        driver.start(&session);
         if tenancy != Tenancy::Passing {
             session.debug("began");
+            let own = session.clone();
+            proxy.spawn_chore(async move {
+                Box::pin(driver.run(own.clone())).await;
+                let _ = own.released.set(());
+            });
             tokio::spawn(session.clone().announce_reloads());
         }
         Ok(session)
@@ -123,6 +130,31 @@ impl Session {
         self.ended.cancelled().await;
     }
 
+    pub async fn unless_ended<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.ended.run_until_cancelled(work).await
+    }
+
+    /// Waits until the server has been ended, or told that the session is over.
+    pub async fn released(&self) {
+        self.released.wait().await;
+    }
+
+    pub fn is_stateless(&self) -> bool {
+        self.tenancy != Tenancy::Private
+    }
+
+    pub fn keeps_sessions(&self) -> bool {
+        self.link.keeps_sessions()
+    }
+
+    pub fn streamable(&self) -> Option<&Arc<Streamable>> {
+        self.link.streamable()
+    }
+
+    pub fn side(&self) -> Option<Outlet> {
+        self.state().side.clone()
+    }
+
     pub fn has_ended(&self) -> bool {
         self.state().epitaph.is_some()
     }
@@ -143,7 +175,7 @@ impl Session {
     async fn announce_reloads(self: Arc<Self>) {
         let mut changes = self.proxy.gate.policy_changes();
         changes.mark_unchanged();
-        while let Some(Ok(())) = self.ended.run_until_cancelled(changes.changed()).await {
+        while let Some(Ok(())) = self.unless_ended(changes.changed()).await {
             let mut state = self.state();
             for request in state
                 .pending

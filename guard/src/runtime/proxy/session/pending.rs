@@ -241,7 +241,10 @@ impl Session {
     }
 
     fn tell_server_to_stop(self: &Arc<Self>, request: &Pending, notice: Bytes) {
-        if request.admitted.is_some() && !(request.is_modern && self.link.cancels_by_hanging_up()) {
+        // Over HTTP, closing its connection is what cancels a stateless request.
+        let hangs_up =
+            self.link.streamable().is_some() && (request.is_modern || self.is_stateless());
+        if request.admitted.is_some() && !hangs_up {
             self.link.send_own(self, notice);
         }
     }

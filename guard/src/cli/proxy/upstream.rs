@@ -1,0 +1,57 @@
+//! The flags that name a server on HTTP.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Context;
+
+use crate::runtime::proxy::Server;
+use crate::transport::{Remote, headers};
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Transport {
+    /// Streamable HTTP
+    Http,
+    /// HTTP+SSE, of revision 2024-11-05
+    Sse,
+}
+
+/// The values are checked after parsing, because clap would print a bad one, secret and all.
+#[derive(clap::Args)]
+#[command(next_help_heading = "A server on HTTP")]
+pub(in crate::cli) struct UpstreamFlags {
+    /// The server's URL
+    #[arg(long, value_name = "URL")]
+    upstream: Option<String>,
+    /// A header for the server, as "Name: value", or @FILE to keep it off the command line
+    #[arg(long, value_name = "HEADER", requires = "upstream")]
+    header: Vec<String>,
+    /// The server's transport [default: sse if the URL's path ends in /sse, else http]
+    #[arg(long, value_enum, value_name = "TRANSPORT", requires = "upstream")]
+    upstream_transport: Option<Transport>,
+    /// Trust the certificates in this PEM file, in place of the system's
+    #[arg(long, value_name = "FILE", requires = "upstream")]
+    upstream_ca: Option<PathBuf>,
+}
+
+impl UpstreamFlags {
+    pub fn remote(&self) -> anyhow::Result<Option<Arc<Remote>>> {
+        let Some(url) = &self.upstream else {
+            return Ok(None);
+        };
+        let headers = headers::parse(&self.header).context("bad --header")?;
+        let remote = Remote::new(url, headers, self.upstream_ca.as_deref());
+        Ok(Some(remote.context("bad --upstream")?))
+    }
+
+    pub fn server(&self, remote: Arc<Remote>) -> Server {
+        let looks_like_sse = remote.path().trim_end_matches('/').ends_with("/sse");
+        match self
+            .upstream_transport
+            .map_or(looks_like_sse, |chosen| chosen == Transport::Sse)
+        {
+            true => Server::Sse(remote),
+            false => Server::Streamable(remote),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The body of a response that the listener sends.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::body::{Frame, SizeHint};
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::{Event, Inbox, Item, sse};
+
+/// A larger message is sent as it is, beside its framing, and not copied into it.
+const LARGEST_COPY: usize = 16 << 10;
+
+#[derive(Default)]
+pub struct Body {
+    ready: VecDeque<Bytes>,
+    /// Dropped with the body, and before the inbox: the client has all of it, or has left.
+    _companion: Option<Box<dyn Send>>,
+    inbox: Option<Inbox>,
+    silence: Option<Pin<Box<Sleep>>>,
+}
+
+impl Body {
+    /// How long a stream stays silent. A comment then keeps it open, and finds a vanished client.
+    pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+    pub fn whole(bytes: Bytes) -> Self {
+        Self {
+            ready: [bytes].into(),
+            ..Self::default()
+        }
+    }
+
+    /// A stream of server-sent events.
+    pub fn events(inbox: Inbox, companion: impl Send + 'static) -> Self {
+        Self {
+            _companion: Some(Box::new(companion)),
+            inbox: Some(inbox),
+            ..Self::default()
+        }
+    }
+
+    /// Sends `event` ahead of what is in the inbox.
+    pub fn push_named(&mut self, name: &str, event: Event) {
+        let mut text = sse::start(name, &event.resume);
+        if event.data.len() > LARGEST_COPY {
+            self.ready
+                .extend([text.into(), event.data, sse::END.into()]);
+        } else {
+            text.extend_from_slice(&event.data);
+            text.extend_from_slice(sse::END);
+            self.ready.push_back(text.into());
+        }
+    }
+
+    pub fn push(&mut self, event: Event) {
+        self.push_named(if event.data.is_empty() { "" } else { "message" }, event);
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        loop {
+            if let Some(bytes) = self.ready.pop_front() {
+                return Poll::Ready(Some(Ok(Frame::data(bytes))));
+            }
+            let Some(inbox) = &mut self.inbox else {
+                return Poll::Ready(None);
+            };
+            match inbox.poll_next(context) {
+                Poll::Ready(Some(Item::Event(event))) => self.push(event),
+                Poll::Ready(Some(Item::Head(_))) => {}
+                Poll::Ready(None) => return Poll::Ready(None),
+                Poll::Pending => {
+                    let silence = self
+                        .silence
+                        .get_or_insert_with(|| Box::pin(sleep(Self::KEEP_ALIVE)));
+                    ready!(silence.as_mut().poll(context));
+                    silence.as_mut().reset(Instant::now() + Self::KEEP_ALIVE);
+                    self.ready.push_back(sse::KEEP_ALIVE.into());
+                }
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.inbox.is_none() && self.ready.is_empty()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self.inbox {
+            Some(_) => SizeHint::default(),
+            None => SizeHint::with_exact(self.ready.iter().map(|bytes| bytes.len() as u64).sum()),
+        }
+    }
+}
