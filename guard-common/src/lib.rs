@@ -2,20 +2,42 @@
 
 #![no_std]
 
+mod event;
+mod layout;
+mod maps;
 mod rights;
 
+pub use event::{Event, Operation, Party};
+pub use layout::{Field, Layout};
+pub use maps::*;
 pub use rights::Rights;
 
-/// The capabilities that no domain keeps, as a mask. Each is a way around the other checks.
-pub const WITHHELD_CAPABILITIES: u64 = 1 << 2 // DAC_READ_SEARCH: opens files by handle
-    | 1 << 9 // LINUX_IMMUTABLE: could stop the log
-    | 1 << 16 // SYS_MODULE
-    | 1 << 17 // SYS_RAWIO
-    | 1 << 21 // SYS_ADMIN: overrides a refused read of another process
-    | 1 << 22 // SYS_BOOT
-    | 1 << 25 // SYS_TIME: could move a limit's window
-    | 1 << 27 // MKNOD
-    | 1 << 32 // MAC_OVERRIDE
-    | 1 << 33 // MAC_ADMIN
-    | 1 << 38 // PERFMON: overrides as SYS_ADMIN does
-    | 1 << 39; // BPF
+/// The capabilities that no domain keeps. Each is a way around the other checks.
+pub const WITHHELD: [(u32, &str); 12] = [
+    // Opens files by handle, beneath any mount.
+    (2, "CAP_DAC_READ_SEARCH"),
+    // Could stop the log.
+    (9, "CAP_LINUX_IMMUTABLE"),
+    (16, "CAP_SYS_MODULE"),
+    (17, "CAP_SYS_RAWIO"),
+    // Newer kernels let this and CAP_PERFMON override a refused read of another process.
+    (21, "CAP_SYS_ADMIN"),
+    (22, "CAP_SYS_BOOT"),
+    // Could move a limit's window.
+    (25, "CAP_SYS_TIME"),
+    (27, "CAP_MKNOD"),
+    (32, "CAP_MAC_OVERRIDE"),
+    (33, "CAP_MAC_ADMIN"),
+    (38, "CAP_PERFMON"),
+    (39, "CAP_BPF"),
+];
+
+/// [`WITHHELD`] as a mask.
+pub const WITHHELD_CAPABILITIES: u64 = {
+    let (mut mask, mut index) = (0, 0);
+    while index < WITHHELD.len() {
+        mask |= 1 << WITHHELD[index].0;
+        index += 1;
+    }
+    mask
+};

@@ -37,6 +37,10 @@ impl Rights {
             .filter_map(move |(name, right)| self.contains(right).then_some(name))
     }
 
+    pub const fn bits(self) -> u32 {
+        self.0
+    }
+
     pub const fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
     }

@@ -1,0 +1,91 @@
+//! Where the running kernel keeps the fields that the programs read.
+//!
+//! Rust emits no CO-RE relocations. The loader looks each field up in the kernel's
+//! BTF and writes the offsets into read-only data, which the verifier takes as constants.
+
+macro_rules! fields {
+    ($($name:ident = $path:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Field {
+            $($name,)+
+        }
+
+        impl Field {
+            /// Each field with its `struct.member.member` path, in the order of [`Layout::offsets`].
+            pub const PATHS: &[(Self, &str)] = &[$((Self::$name, $path),)+];
+        }
+    };
+}
+
+fields! {
+    TaskStatus = "task_struct.thread_info.status",
+    TaskFlags = "task_struct.flags",
+    TaskPtrace = "task_struct.ptrace",
+    TaskMm = "task_struct.mm",
+    TaskPid = "task_struct.pid",
+    TaskTgid = "task_struct.tgid",
+    TaskParent = "task_struct.parent",
+    TaskLeader = "task_struct.group_leader",
+    TaskPidLinks = "task_struct.pid_links",
+    TaskStarted = "task_struct.start_time",
+    TaskCred = "task_struct.real_cred",
+    TaskComm = "task_struct.comm",
+    TaskCgroups = "task_struct.cgroups",
+    CredUid = "cred.uid",
+    CredEuid = "cred.euid",
+    CredSuid = "cred.suid",
+    UserNamespaceLevel = "user_namespace.level",
+    MmOwner = "mm_struct.owner",
+    MmExecutable = "mm_struct.exe_file",
+    PidTasks = "pid.tasks",
+    CssSetCgroup = "css_set.dfl_cgrp",
+    CgroupLevel = "cgroup.level",
+    CgroupNode = "cgroup.kn",
+    CgroupAncestors = "cgroup.ancestors",
+    NodeId = "kernfs_node.id",
+    FileMode = "file.f_mode",
+    FileInode = "file.f_inode",
+    FileDentry = "file.f_path.dentry",
+    FilePrivate = "file.private_data",
+    FileOwner = "file.f_owner",
+    DentryParent = "dentry.d_parent",
+    DentryName = "dentry.d_name.name",
+    DentryInode = "dentry.d_inode",
+    DentrySuperblock = "dentry.d_sb",
+    InodeMode = "inode.i_mode",
+    InodeUid = "inode.i_uid",
+    InodeSuperblock = "inode.i_sb",
+    InodeNumber = "inode.i_ino",
+    InodeDevice = "inode.i_rdev",
+    InodeGeneration = "inode.i_generation",
+    SuperblockDevice = "super_block.s_dev",
+    SuperblockMagic = "super_block.s_magic",
+    ProcInodePid = "proc_inode.pid",
+    ProcInodeBase = "proc_inode.vfs_inode",
+    SocketDentry = "unix_sock.path.dentry",
+    SystemCall = "pt_regs.orig_ax",
+    FirstArgument = "pt_regs.di",
+    SecondArgument = "pt_regs.si",
+    ThirdArgument = "pt_regs.dx",
+    FifthArgument = "pt_regs.r8",
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Layout {
+    /// In bytes, indexed by [`Field`].
+    pub offsets: [u32; Field::PATHS.len()],
+    /// The offset in bits of `linux_binprm.secureexec`.
+    pub secure_exec_bit: u32,
+    /// The offset of `fown_struct.file`; [`Layout::ABSENT`] before 6.12, where a file embeds its owner.
+    pub owner_file: u32,
+}
+
+impl Layout {
+    pub const ABSENT: u32 = u32::MAX;
+    pub const EMPTY: Self = Self {
+        offsets: [0; Field::PATHS.len()],
+        secure_exec_bit: 0,
+        owner_file: 0,
+    };
+}

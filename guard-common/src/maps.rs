@@ -1,0 +1,192 @@
+//! The keys and values of the pinned maps.
+//!
+//! These are a stored format: running domains keep them across an upgrade. None
+//! has padding, and a change to any needs a new [`MAPS_VERSION`] and a migration.
+
+use crate::Rights;
+
+pub const MAPS_VERSION: u32 = 1;
+
+pub const MOST_DOMAINS: usize = 256;
+pub const MOST_ENTRIES: usize = 16_384;
+pub const MOST_SEALS: usize = 65_536;
+/// How deep in the tree a domain's or a target's cgroup may lie.
+pub const DEEPEST_CGROUP: u32 = 16;
+/// The largest attach cap.
+pub const MOST_ATTACHES: usize = 64;
+/// How many entries that cover children one process can be under.
+pub const MOST_LINEAGES: usize = 4;
+
+/// The argument of `fcntl(F_GETFD)` with which the daemon asks for a file's [`FileFacts`].
+///
+/// `stat` will not do: on btrfs and overlayfs it gives other numbers than the hooks see.
+pub const IDENTIFY_FILE: u64 = 0x6775_6172_645f_6964;
+
+/// Never 0, and never used twice.
+pub type DomainId = u64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Domain {
+    pub cgroup: u64,
+    pub attach_window_ns: u64,
+    pub attach_max: u32,
+    pub cgroup_level: u32,
+    /// Non-zero to report without denying.
+    pub observe: u64,
+}
+
+/// What the programs count for a domain. The daemon only reads it.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Ledger {
+    pub lost_events: u64,
+    /// When each counted attach happened; 0 for a slot never used.
+    pub attaches: [u64; MOST_ATTACHES],
+    /// The last counted attach, which further threads of its process share.
+    pub last_attach_ns: u64,
+    pub last_process: u32,
+    pub last_thread: u32,
+}
+
+impl Ledger {
+    pub const EMPTY: Self = Self {
+        lost_events: 0,
+        attaches: [0; MOST_ATTACHES],
+        last_attach_ns: 0,
+        last_process: 0,
+        last_thread: 0,
+    };
+}
+
+/// The generation keeps a reused inode number from matching.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(C)]
+pub struct FileId {
+    pub inode: u64,
+    pub device: u32,
+    pub generation: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct FileFacts {
+    pub id: FileId,
+    pub owner: u32,
+    pub mode: u32,
+}
+
+/// What an entry selects, for one domain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(C)]
+pub struct EntryKey {
+    pub domain: DomainId,
+    pub kind: u32,
+    pub uid: u32,
+    /// A token, a cgroup's id, or an executable's inode.
+    pub number: u64,
+    pub device: u32,
+    pub generation: u32,
+}
+
+impl EntryKey {
+    pub const TOKEN: u32 = 1;
+    pub const CGROUP: u32 = 2;
+    pub const EXECUTABLE: u32 = 3;
+    /// In an executable's key, in place of a domain: its children inherit [`Self::heir_token`].
+    pub const ANY_DOMAIN: DomainId = 0;
+
+    /// The processes whose [`Marks`] hold `token`.
+    pub const fn token(domain: DomainId, token: u64) -> Self {
+        Self {
+            domain,
+            kind: Self::TOKEN,
+            uid: 0,
+            number: token,
+            device: 0,
+            generation: 0,
+        }
+    }
+
+    pub const fn cgroup(domain: DomainId, cgroup: u64) -> Self {
+        Self {
+            kind: Self::CGROUP,
+            ..Self::token(domain, cgroup)
+        }
+    }
+
+    pub const fn executable(domain: DomainId, file: FileId, uid: u32) -> Self {
+        Self {
+            domain,
+            kind: Self::EXECUTABLE,
+            uid,
+            number: file.inode,
+            device: file.device,
+            generation: file.generation,
+        }
+    }
+
+    /// The same for every domain that selects this executable and user.
+    pub const fn heir_token(&self) -> u64 {
+        const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+        let file = self.number.wrapping_mul(SPREAD) ^ self.generation as u64;
+        let place = (self.device as u64) << 32 | self.uid as u64;
+        (file.wrapping_mul(SPREAD) ^ place).wrapping_mul(SPREAD) | 1
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Entry {
+    /// On the boot clock; `u64::MAX` for never.
+    pub expires_ns: u64,
+    pub rights: Rights,
+    /// The rest is for the daemon, which recovers its target lists from this map.
+    pub pid: u32,
+    pub started: u64,
+    pub children: u32,
+    /// 0 for `guard allow`; otherwise one more than the index of the policy's rule.
+    pub rule: u32,
+}
+
+/// The tokens that a process carries. It is task storage, so a reused PID has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Marks {
+    /// Stays with this process.
+    pub own: u64,
+    /// Passed on at fork.
+    pub lineages: [u64; MOST_LINEAGES],
+    /// Passed on at fork, from an executable whose entry covers children.
+    pub heir: u64,
+}
+
+/// On a target that a domain has taken control of, and on what it forks.
+/// Such a process has the domain's limits for as long as the entry exists.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Hold {
+    pub entry: EntryKey,
+    /// Non-zero for a child forked under trace, which the entry covers too.
+    pub covered: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(C)]
+pub struct SealKey {
+    /// [`EntryKey::ANY_DOMAIN`] for a seal against every domain.
+    pub domain: DomainId,
+    pub file: FileId,
+}
+
+/// The bits of a seal.
+pub mod seal {
+    /// Neither it nor anything beneath it can be opened or connected to.
+    pub const HIDDEN: u32 = 1;
+    /// Neither it nor anything beneath it can be changed.
+    pub const READ_ONLY: u32 = 2;
+    /// It cannot be moved or removed.
+    pub const ANCHORED: u32 = 4;
+    /// A process that runs it is never a target.
+    pub const GUARD_PROGRAM: u32 = 8;
+}

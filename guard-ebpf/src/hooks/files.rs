@@ -1,0 +1,223 @@
+//! Files that lead out of a domain: the kernel's controls, other processes', and the guard's own.
+//!
+//! Uid 0 needs no capability for most of these. They are matched by filesystem and
+//! inode, never by path.
+
+use guard_common::{DomainId, Field, Operation, Rights, seal};
+
+use super::{hook, pointer};
+use crate::actor::Actor;
+use crate::maps::FOLLOWING;
+use crate::objects::{Dentry, File, Inode, Task};
+use crate::sys::Address;
+use crate::targets::{seals, still_reaches};
+use crate::verdict::{Denial, NO_MEMORY};
+
+const PROC: u64 = 0x9fa0;
+const MAY_WRITE: u32 = 2;
+const MEM: &[u8; 8] = b"mem\0\0\0\0\0";
+
+/// How many folders above a file are searched for a seal.
+const SEAL_DEPTH: u32 = 16;
+
+#[inline(always)]
+fn is_closed(filesystem: u64) -> bool {
+    const BPF: u64 = 0xcafe_4a11;
+    const DEBUG: u64 = 0x6462_6720;
+    const TRACE: u64 = 0x7472_6163;
+    matches!(filesystem, BPF | DEBUG | TRACE)
+}
+
+#[inline(always)]
+fn is_read_only(filesystem: u64) -> bool {
+    const BINFMT_MISC: u64 = 0x4249_4e4d;
+    const CGROUP: u64 = 0x0027_e0eb;
+    const CGROUP2: u64 = 0x6367_7270;
+    const CONFIG: u64 = 0x6265_6570;
+    const EFI_VARIABLES: u64 = 0xde5e_81e4;
+    const FUSE_CONTROL: u64 = 0x6573_5543;
+    const SECURITY: u64 = 0x7363_6673;
+    const SELINUX: u64 = 0xf97c_ff8c;
+    const SYS: u64 = 0x6265_6572;
+    matches!(
+        filesystem,
+        BINFMT_MISC
+            | CGROUP
+            | CGROUP2
+            | CONFIG
+            | EFI_VARIABLES
+            | FUSE_CONTROL
+            | SECURITY
+            | SELINUX
+            | SYS
+    ) || is_closed(filesystem)
+}
+
+/// Disks, raw or through SCSI commands, and the device that makes up keystrokes.
+#[inline(always)]
+fn is_forbidden_device(inode: Inode) -> bool {
+    const KIND: u16 = 0o170_000;
+    const BLOCK: u16 = 0o060_000;
+    const CHARACTER: u16 = 0o020_000;
+    match inode.mode() & KIND {
+        BLOCK => true,
+        CHARACTER => matches!(inode.device(), (21, _) | (10, 223 | 239)),
+        _ => false,
+    }
+}
+
+/// Whether `file` has one of the seals `own`, or a folder above it one of `inherited`.
+#[inline(never)]
+fn is_sealed(domain: DomainId, file: Dentry, own: u32, inherited: u32) -> bool {
+    let (mut here, mut wanted) = (file, own | inherited);
+    for _ in 0..SEAL_DEPTH {
+        if seals(domain, &here.inode().id()) & wanted != 0 {
+            return true;
+        }
+        let parent = here.parent();
+        if parent == here {
+            break;
+        }
+        (here, wanted) = (parent, inherited);
+    }
+    false
+}
+
+hook! {
+    file_open(context) {
+        let actor = Actor::current()?;
+        let file = File(pointer(context, 0));
+        let (filesystem, writes) = (file.filesystem(), file.is_open_for_writing());
+        if filesystem == PROC {
+            return writes.then(|| write_proc(actor, file)).flatten();
+        }
+        let wanted = if writes { seal::HIDDEN | seal::READ_ONLY } else { seal::HIDDEN };
+        let operation = if is_closed(filesystem) || writes && is_read_only(filesystem) {
+            Operation::KernelFile
+        } else if is_forbidden_device(file.inode()) {
+            Operation::Device
+        } else if is_sealed(actor.domain, file.dentry(), 0, wanted) {
+            Operation::GuardFile
+        } else {
+            return None;
+        };
+        Some(Denial::new(actor.domain, operation).file(file.dentry()).refuse())
+    }
+}
+
+/// A domain may write only its own processes' files. The ptrace check judges `mem`.
+#[inline(always)]
+fn write_proc(actor: Actor, file: File) -> Option<i32> {
+    let task = file.inode().proc_task();
+    let operation = match task {
+        Task::NONE => Operation::KernelFile,
+        _ if actor.encloses(task) || file.dentry().is_named(MEM) => return None,
+        _ => Operation::ProcWrite,
+    };
+    Some(
+        Denial::new(actor.domain, operation)
+            .on(task)
+            .file(file.dentry())
+            .refuse(),
+    )
+}
+
+hook! {
+    /// Judges descriptors that are open already. Every read and write on the host passes here.
+    file_permission(context) {
+        let file = File(pointer(context, 0));
+        let (filesystem, writes) = (file.filesystem(), context.arg::<u32>(1) & MAY_WRITE != 0);
+        if filesystem == PROC {
+            return use_proc(file, writes);
+        }
+        if !(writes && is_read_only(filesystem)) {
+            return None;
+        }
+        Some(Denial::new(Actor::current()?.domain, Operation::KernelFile).file(file.dentry()).refuse())
+    }
+}
+
+#[inline(always)]
+fn use_proc(file: File, writes: bool) -> Option<i32> {
+    let actor = Actor::current()?;
+    let needs = match (file.dentry().is_named(MEM), writes) {
+        (true, true) => Rights::CONTROL,
+        (true, false) => Rights::READ,
+        (false, true) => return write_proc(actor, file),
+        (false, false) if file.dentry().is_named(b"environ\0") => Rights::INSPECT,
+        (false, false) => return None,
+    };
+    // The descriptor outlives the thread whose folder it came from, so ask the memory.
+    let owner = file.memory_owner();
+    // A tracer can poke in any case, and needs the descriptor to take its breakpoints out.
+    if owner == Task::NONE
+        || actor.encloses(owner)
+        || owner.is_traced_by(Task::current())
+        || still_reaches(actor.domain, owner, needs)
+    {
+        return None;
+    }
+    Some(
+        Denial::new(actor.domain, Operation::UseMem)
+            .on(owner)
+            .file(file.dentry())
+            .refuse(),
+    )
+}
+
+hook! {
+    /// Tells the ptrace check that comes next that it is for a link, which it cannot see itself.
+    inode_follow_link(context) {
+        let link = Dentry(pointer(context, 0));
+        if link.filesystem() != PROC {
+            return None;
+        }
+        let (actor, task) = (Actor::current()?, link.inode().proc_task());
+        if task == Task::NONE || actor.encloses(task) || link.is_named(b"exe\0\0\0\0\0") {
+            return None;
+        }
+        (!FOLLOWING.store(Task::current().0, 1)).then_some(NO_MEMORY)
+    }
+}
+
+hook! {
+    unix_stream_connect(context) {
+        let actor = Actor::current()?;
+        let socket = Dentry(pointer(context, 1).field(Field::SocketDentry));
+        is_sealed(actor.domain, socket, 0, seal::HIDDEN)
+            .then(|| Denial::new(actor.domain, Operation::Connect).file(socket).refuse())
+    }
+}
+
+hook!(inode_create(context) { change(pointer(context, 1), 0) });
+hook!(inode_mkdir(context) { change(pointer(context, 1), 0) });
+hook!(inode_mknod(context) { change(pointer(context, 1), 0) });
+hook!(inode_symlink(context) { change(pointer(context, 1), 0) });
+hook!(inode_unlink(context) { change(pointer(context, 1), seal::ANCHORED) });
+hook!(inode_rmdir(context) { change(pointer(context, 1), seal::ANCHORED) });
+hook!(inode_setxattr(context) { change(pointer(context, 1), 0) });
+hook!(inode_set_acl(context) { change(pointer(context, 1), 0) });
+hook!(inode_setattr_2(context) { change(pointer(context, 0), 0) });
+hook!(inode_setattr_3(context) { change(pointer(context, 1), 0) });
+hook! {
+    inode_link(context) { change(pointer(context, 0), 0).or_else(|| change(pointer(context, 2), 0)) }
+}
+hook! {
+    inode_rename(context) {
+        change(pointer(context, 1), seal::ANCHORED).or_else(|| change(pointer(context, 3), seal::ANCHORED))
+    }
+}
+
+/// Judges a change to a name or to a file's attributes. `own` are further seals that forbid it.
+#[inline(always)]
+fn change(file: Address, own: u32) -> Option<i32> {
+    let (actor, file) = (Actor::current()?, Dentry(file));
+    let operation = if is_read_only(file.filesystem()) {
+        Operation::KernelFile
+    } else if is_sealed(actor.domain, file, own, seal::HIDDEN | seal::READ_ONLY) {
+        Operation::GuardFile
+    } else {
+        return None;
+    };
+    Some(Denial::new(actor.domain, operation).file(file).refuse())
+}

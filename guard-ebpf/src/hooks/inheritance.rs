@@ -1,0 +1,115 @@
+//! What passes across fork and exec.
+
+use aya_log_ebpf::warn;
+use guard_common::{EntryKey, Hold, Marks, Operation};
+
+use super::{hook, pointer};
+use crate::actor::{Actor, Tie, holding_entry};
+use crate::maps::{ENTRIES, HOLDS, LABELS, MARKS};
+use crate::objects::{File, Task};
+use crate::sys::{self, Address};
+use crate::verdict::{ALLOW, Denial, NO_MEMORY};
+
+const CLONE_THREAD: u64 = 0x1_0000;
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
+
+hook! {
+    /// The child has no leader and no cgroup yet, so all is judged by the parent.
+    task_alloc(context) {
+        let (child, flags) = (pointer(context, 0), context.arg::<u64>(1));
+        let actor = Actor::current();
+        if let Some(actor) = actor
+            && flags & CLONE_INTO_CGROUP != 0
+        {
+            let answer = Denial::new(actor.domain, Operation::CloneIntoCgroup).refuse();
+            if answer != ALLOW {
+                return Some(answer);
+            }
+        }
+        if flags & CLONE_THREAD != 0 {
+            return None;
+        }
+        let tied = match actor {
+            None => true,
+            Some(Actor { tie: Tie::Held, .. }) => pass_on_hold(child),
+            Some(Actor { domain, .. }) => LABELS.store(child, domain),
+        };
+        if !tied {
+            warn!(context, "refused a fork in a domain: no memory for the child's label");
+            return Some(NO_MEMORY);
+        }
+        pass_on_marks(child);
+        None
+    }
+}
+
+/// The kernel traces such a child unasked, and a debugger must take its breakpoints out of it.
+#[inline(always)]
+fn pass_on_hold(child: Address) -> bool {
+    let parent = Task::current();
+    let covered = parent.is_traced().into();
+    holding_entry(parent).is_none_or(|entry| HOLDS.store(child, Hold { entry, covered }))
+}
+
+/// A child that gets no marks is merely no target.
+#[inline(always)]
+fn pass_on_marks(child: Address) {
+    let parent = Task::current();
+    let mut marks = MARKS
+        .of(parent.leader())
+        .map(|marks| marks.get())
+        .unwrap_or_default();
+    marks.own = 0;
+    if let Some(uid) = parent.only_uid() {
+        let program = EntryKey::executable(EntryKey::ANY_DOMAIN, parent.executable().id(), uid);
+        if ENTRIES.find(&program).is_some() {
+            marks.heir = program.heir_token();
+        }
+    }
+    if marks
+        .lineages
+        .iter()
+        .fold(marks.heir, |any, token| any | token)
+        != 0
+    {
+        MARKS.store(child, marks);
+    }
+}
+
+hook! {
+    /// The last point at which an exec can fail, and the first at which it is known to be setuid.
+    bprm_creds_from_file(context) {
+        let (task, actor) = (Task::current(), Actor::current());
+        let bit = sys::secure_exec_bit();
+        let is_secure = pointer(context, 0).plus(bit / 8).read::<u8>() >> (bit % 8) & 1 != 0;
+        let is_privileged = is_secure || File(pointer(context, 1)).inode().is_setuid_or_setgid();
+        // The thread that execs becomes the first, so it takes over that one's storage.
+        let tied = match actor {
+            None => true,
+            Some(Actor { tie: Tie::Held, domain }) => {
+                if is_privileged && task.is_traced() {
+                    let answer = Denial::new(domain, Operation::PrivilegedExec).refuse();
+                    if answer != ALLOW {
+                        return Some(answer);
+                    }
+                }
+                HOLDS.of(task.leader()).is_none_or(|hold| {
+                    let mut hold = hold.get();
+                    hold.covered &= u64::from(!is_privileged);
+                    HOLDS.store(task.0, hold)
+                })
+            }
+            Some(Actor { domain, .. }) => LABELS.store(task.0, domain),
+        };
+        if !tied {
+            warn!(context, "refused an exec in a domain: no memory for its label");
+            return Some(NO_MEMORY);
+        }
+        let marks = MARKS.of(task.leader())?;
+        if is_privileged {
+            marks.set(Marks::default());
+        }
+        MARKS.store(task.0, marks.get());
+        None
+    }
+}

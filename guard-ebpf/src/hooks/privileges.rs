@@ -1,0 +1,50 @@
+//! What would let root undo the confinement.
+
+use guard_common::{Field, Operation, WITHHELD_CAPABILITIES};
+
+use super::{hook, pointer};
+use crate::actor::{Actor, Tie};
+use crate::request::Call;
+use crate::verdict::{Denial, refuse_silently};
+
+const DAC_READ_SEARCH: u32 = 2;
+const NO_AUDIT: u32 = 2;
+
+hook! {
+    capable(context) {
+        let capability = context.arg::<u32>(2);
+        if WITHHELD_CAPABILITIES >> (capability & 63) & 1 == 0 {
+            return None;
+        }
+        let actor = Actor::current()?;
+        // Capabilities in a user namespace below the first reach nothing outside it. A
+        // newcomer is a container runtime, which needs them to set a process up.
+        if actor.tie == Tie::Newcomer || pointer(context, 1).field::<u32>(Field::UserNamespaceLevel) != 0 {
+            return None;
+        }
+        // The kernel tries DAC_READ_SEARCH before DAC_OVERRIDE on root's ordinary reads.
+        Some(match capability == DAC_READ_SEARCH || context.arg::<u32>(3) & NO_AUDIT != 0 {
+            true => refuse_silently(actor.domain),
+            false => Denial::new(actor.domain, Operation::Capability).number(capability).refuse(),
+        })
+    }
+}
+
+hook! {
+    perf_event_open(_context) {
+        let actor = Actor::current()?;
+        (!Call::current().profiles_one_process()).then(|| Denial::new(actor.domain, Operation::Perf).refuse())
+    }
+}
+
+hook!(bpf(_context) { forbid(Operation::Bpf) });
+hook!(sb_mount(_context) { forbid(Operation::Mount) });
+hook!(sb_kern_mount(_context) { forbid(Operation::Mount) });
+hook!(sb_umount(_context) { forbid(Operation::Mount) });
+hook!(sb_pivotroot(_context) { forbid(Operation::Mount) });
+hook!(move_mount(_context) { forbid(Operation::Mount) });
+
+#[inline(always)]
+fn forbid(operation: Operation) -> Option<i32> {
+    Some(Denial::new(Actor::current()?.domain, operation).refuse())
+}

@@ -1,0 +1,74 @@
+//! Tracing another process, reaching its memory, and changing how it runs.
+
+use guard_common::{EntryKey, Operation, Rights};
+
+use super::{hook, pointer};
+use crate::actor::{Actor, Tie};
+use crate::objects::Task;
+use crate::request::{Call, Request};
+use crate::targets::{charge_attach, find_entry, hold, remember_reach};
+use crate::verdict::{Denial, refuse_silently};
+
+hook! {
+    /// ptrace, process_vm_*, pidfd_getfd and most of /proc/PID all pass here.
+    ptrace_access_check(context) {
+        let actor = Actor::current()?;
+        let (target, call) = (Task(pointer(context, 0)), Call::current());
+        let request = Request::of_ptrace_check(context.arg(1), call);
+        if actor.owns(target) {
+            return None;
+        }
+        let mut key = EntryKey::default();
+        let operation = if !find_entry(actor.domain, target, request.needs, &mut key) {
+            request.operation
+        } else if request.attaches && !charge_attach(actor.domain, target) {
+            Operation::AttachCap
+        } else if request.takes_over && !hold(target, &key) {
+            request.operation
+        } else {
+            remember_reach(target, request.needs, &key);
+            return None;
+        };
+        Some(match request.silent {
+            true => refuse_silently(actor.domain),
+            false => Denial::new(actor.domain, operation).on(target).path(call.opened_path()).refuse(),
+        })
+    }
+}
+
+hook! {
+    /// The caller offers itself to its parent. Either may be the one in a domain.
+    ptrace_traceme(context) {
+        let (parent, child) = (Task(pointer(context, 0)), Task::current());
+        let (domain, actor, target) = match (Actor::of(parent), Actor::current()) {
+            (Some(tracer), Some(tracee)) if tracer.domain == tracee.domain => return None,
+            (Some(tracer), _) => (tracer.domain, parent, child),
+            // A debugger of the operator's may run a held target's child.
+            (None, Some(tracee)) if tracee.tie != Tie::Held => (tracee.domain, child, parent),
+            (None, _) => return None,
+        };
+        Some(Denial::new(domain, Operation::Traceme).by(actor).on(target).refuse())
+    }
+}
+
+hook!(task_setrlimit(context) { adjust(Task(pointer(context, 0)), Operation::Limit) });
+hook!(task_setnice(context) { adjust(Task(pointer(context, 0)), Operation::Schedule) });
+hook!(task_setioprio(context) { adjust(Task(pointer(context, 0)), Operation::Schedule) });
+hook!(task_setscheduler(context) { adjust(Task(pointer(context, 0)), Operation::Schedule) });
+hook!(task_movememory(context) { adjust(Task(pointer(context, 0)), Operation::Schedule) });
+
+#[inline(always)]
+fn adjust(target: Task, operation: Operation) -> Option<i32> {
+    let actor = Actor::current()?;
+    if actor.owns(target)
+        || find_entry(
+            actor.domain,
+            target,
+            Rights::CONTROL,
+            &mut EntryKey::default(),
+        )
+    {
+        return None;
+    }
+    Some(Denial::new(actor.domain, operation).on(target).refuse())
+}

@@ -1,0 +1,249 @@
+//! The kernel's objects, as far as the programs read them. A read that fails gives zero.
+
+use guard_common::{Field, FileId, Layout, Party};
+
+use crate::sys::{self, Address, offset};
+
+const KERNEL_THREAD: u32 = 0x0020_0000;
+const SET_UID_OR_GID: u16 = 0o6000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Task(pub Address);
+
+impl Task {
+    pub const NONE: Self = Self(Address(0));
+
+    #[inline(always)]
+    pub fn current() -> Self {
+        Self(sys::current_task())
+    }
+
+    /// The thread that holds the process's task storage. Only for a task with its type.
+    #[inline(always)]
+    pub fn leader(self) -> Address {
+        self.0.typed_field(Field::TaskLeader)
+    }
+
+    #[inline(always)]
+    fn leader_untyped(self) -> Address {
+        self.0.field(Field::TaskLeader)
+    }
+
+    #[inline(always)]
+    pub fn pid(self) -> u32 {
+        self.0.field(Field::TaskTgid)
+    }
+
+    #[inline(always)]
+    pub fn thread(self) -> u32 {
+        self.0.field(Field::TaskPid)
+    }
+
+    #[inline(always)]
+    pub fn started(self) -> u64 {
+        self.leader_untyped().field(Field::TaskStarted)
+    }
+
+    #[inline(always)]
+    pub fn is_init_or_kernel_thread(self) -> bool {
+        self.pid() <= 1 || self.0.field::<u32>(Field::TaskFlags) & KERNEL_THREAD != 0
+    }
+
+    #[inline(always)]
+    pub fn is_traced(self) -> bool {
+        self.0.field::<u32>(Field::TaskPtrace) != 0
+    }
+
+    #[inline(always)]
+    pub fn is_traced_by(self, tracer: Self) -> bool {
+        self.is_traced() && Self(self.0.field(Field::TaskParent)).pid() == tracer.pid()
+    }
+
+    /// Its user, unless it is part way between two.
+    #[inline(always)]
+    pub fn only_uid(self) -> Option<u32> {
+        let cred: Address = self.0.field(Field::TaskCred);
+        let uid: u32 = cred.field(Field::CredUid);
+        let same = uid == cred.field(Field::CredEuid) && uid == cred.field(Field::CredSuid);
+        (same && !cred.is_null()).then_some(uid)
+    }
+
+    #[inline(always)]
+    pub fn executable(self) -> Inode {
+        let memory: Address = self.0.field(Field::TaskMm);
+        File(memory.field(Field::MmExecutable)).inode()
+    }
+
+    #[inline(always)]
+    pub fn cgroup(self) -> Cgroup {
+        let groups: Address = self.0.field(Field::TaskCgroups);
+        Cgroup(groups.field(Field::CssSetCgroup))
+    }
+
+    #[inline(always)]
+    pub fn describe(self, party: &mut Party) {
+        let cred: Address = self.0.field(Field::TaskCred);
+        party.pid = self.pid();
+        party.uid = cred.field(Field::CredUid);
+        self.leader_untyped()
+            .plus(offset(Field::TaskComm))
+            .read_text(&mut party.name);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Cgroup(Address);
+
+impl Cgroup {
+    /// The id of its ancestor at `level`, or 0 where it lies less deep.
+    #[inline(always)]
+    pub fn id_at(self, level: u32) -> u64 {
+        if level > self.0.field(Field::CgroupLevel) {
+            return 0;
+        }
+        let slot = offset(Field::CgroupAncestors) + u64::from(level) * 8;
+        let ancestor: Address = self.0.plus(slot).read();
+        ancestor
+            .field::<Address>(Field::CgroupNode)
+            .field(Field::NodeId)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct File(pub Address);
+
+impl File {
+    /// The file whose signals `owner`, a `fown_struct`, directs.
+    #[inline(always)]
+    pub fn of_owner(owner: Address) -> Self {
+        match sys::owner_file_offset() {
+            absent if absent == Layout::ABSENT.into() => {
+                Self(owner.minus(offset(Field::FileOwner)))
+            }
+            at => Self(owner.plus(at).read()),
+        }
+    }
+
+    /// Only for a file with its type.
+    #[inline(always)]
+    pub fn filesystem(self) -> u64 {
+        let inode: Address = self.0.typed_field(Field::FileInode);
+        inode
+            .typed_field::<Address>(Field::InodeSuperblock)
+            .typed_field(Field::SuperblockMagic)
+    }
+
+    #[inline(always)]
+    pub fn is_open_for_writing(self) -> bool {
+        const FMODE_WRITE: u32 = 2;
+        self.0.field::<u32>(Field::FileMode) & FMODE_WRITE != 0
+    }
+
+    #[inline(always)]
+    pub fn inode(self) -> Inode {
+        Inode(self.0.field(Field::FileInode))
+    }
+
+    #[inline(always)]
+    pub fn dentry(self) -> Dentry {
+        Dentry(self.0.field(Field::FileDentry))
+    }
+
+    /// For /proc/PID/mem and environ: a task that uses the memory, if any still does.
+    #[inline(always)]
+    pub fn memory_owner(self) -> Task {
+        Task(
+            self.0
+                .field::<Address>(Field::FilePrivate)
+                .field(Field::MmOwner),
+        )
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Dentry(pub Address);
+
+impl Dentry {
+    /// A filesystem's root is its own parent.
+    #[inline(always)]
+    pub fn parent(self) -> Self {
+        Self(self.0.field(Field::DentryParent))
+    }
+
+    #[inline(always)]
+    pub fn inode(self) -> Inode {
+        Inode(self.0.field(Field::DentryInode))
+    }
+
+    #[inline(always)]
+    pub fn filesystem(self) -> u64 {
+        self.0
+            .field::<Address>(Field::DentrySuperblock)
+            .field(Field::SuperblockMagic)
+    }
+
+    #[inline(always)]
+    pub fn name(self) -> Address {
+        self.0.field(Field::DentryName)
+    }
+
+    /// `name` is padded with NUL, and has at most seven letters.
+    #[inline(always)]
+    pub fn is_named(self, name: &[u8; 8]) -> bool {
+        let mut actual = [0; 16];
+        self.name().read_text(&mut actual);
+        actual.first_chunk().map(|start| u64::from_ne_bytes(*start))
+            == Some(u64::from_ne_bytes(*name))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Inode(pub Address);
+
+impl Inode {
+    #[inline(always)]
+    pub fn id(self) -> FileId {
+        let superblock: Address = self.0.field(Field::InodeSuperblock);
+        FileId {
+            inode: self.0.field(Field::InodeNumber),
+            device: superblock.field(Field::SuperblockDevice),
+            generation: self.0.field(Field::InodeGeneration),
+        }
+    }
+
+    #[inline(always)]
+    pub fn mode(self) -> u16 {
+        self.0.field(Field::InodeMode)
+    }
+
+    #[inline(always)]
+    pub fn owner(self) -> u32 {
+        self.0.field(Field::InodeUid)
+    }
+
+    #[inline(always)]
+    pub fn is_setuid_or_setgid(self) -> bool {
+        self.mode() & SET_UID_OR_GID != 0
+    }
+
+    /// The major and minor number of a device file.
+    #[inline(always)]
+    pub fn device(self) -> (u32, u32) {
+        let number: u32 = self.0.field(Field::InodeDevice);
+        (number >> 20, number & 0xf_ffff)
+    }
+
+    /// For a file of procfs: the task that it is about, if there is one.
+    #[inline(always)]
+    pub fn proc_task(self) -> Task {
+        let pid: Address = self
+            .0
+            .minus(offset(Field::ProcInodeBase))
+            .field(Field::ProcInodePid);
+        let link: Address = pid.field(Field::PidTasks);
+        match link.is_null() {
+            true => Task::NONE,
+            false => Task(link.minus(offset(Field::TaskPidLinks))),
+        }
+    }
+}

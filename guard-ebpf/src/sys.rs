@@ -1,0 +1,278 @@
+//! Kernel memory and helpers: the only unsafe code in the crate.
+//!
+//! The verifier checks every access made here before the programs may run.
+
+#![allow(unsafe_code)]
+
+use core::ffi::c_void;
+use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd};
+use core::ptr;
+
+use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_LOCAL_STORAGE_GET_F_CREATE, bpf_map_type};
+use aya_ebpf::helpers::generated as helper;
+use guard_common::{Field, Layout};
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// Filled in by the loader.
+#[unsafe(no_mangle)]
+static LAYOUT: Layout = Layout::EMPTY;
+
+#[inline(always)]
+fn layout(part: &u32) -> u64 {
+    // SAFETY: a reference is valid to read. Volatile, as the compiler sees only zeroes.
+    u64::from(unsafe { ptr::read_volatile(part) })
+}
+
+#[inline(always)]
+pub fn offset(field: Field) -> u64 {
+    layout(&LAYOUT.offsets[field as usize])
+}
+
+#[inline(always)]
+pub fn secure_exec_bit() -> u64 {
+    layout(&LAYOUT.secure_exec_bit)
+}
+
+#[inline(always)]
+pub fn owner_file_offset() -> u64 {
+    layout(&LAYOUT.owner_file)
+}
+
+/// Integers and addresses, for which any bits are a value.
+pub trait Plain: Copy + Default {}
+impl Plain for u8 {}
+impl Plain for u16 {}
+impl Plain for u32 {}
+impl Plain for u64 {}
+impl Plain for Address {}
+
+/// A place in kernel memory.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Address(pub u64);
+
+impl Address {
+    #[inline(always)]
+    pub fn is_null(self) -> bool {
+        self.0 == 0
+    }
+
+    #[inline(always)]
+    pub fn plus(self, bytes: u64) -> Self {
+        Self(self.0.wrapping_add(bytes))
+    }
+
+    #[inline(always)]
+    pub fn minus(self, bytes: u64) -> Self {
+        Self(self.0.wrapping_sub(bytes))
+    }
+
+    /// What lies here, or zero where nothing does.
+    #[inline(always)]
+    pub fn read<T: Plain>(self) -> T {
+        let mut value = T::default();
+        let size = size_of::<T>() as u32;
+        // SAFETY: the helper writes `size` bytes, and survives any source address.
+        unsafe { helper::bpf_probe_read_kernel((&raw mut value).cast(), size, self.0 as _) };
+        value
+    }
+
+    #[inline(always)]
+    pub fn field<T: Plain>(self, field: Field) -> T {
+        self.plus(offset(field)).read()
+    }
+
+    /// As [`Self::field`], but faster, and a pointer keeps its type for the verifier.
+    /// That refuses the program unless this address has a type itself.
+    #[inline(always)]
+    pub fn typed_field<T: Plain>(self, field: Field) -> T {
+        // SAFETY: the verifier proves that the kernel's type has such a field, and the
+        // kernel turns a fault on this load into zero.
+        unsafe { ptr::read_volatile(self.plus(offset(field)).0 as *const T) }
+    }
+
+    /// Copies the start of the string that lies here.
+    #[inline(always)]
+    pub fn read_text<const N: usize>(self, text: &mut [u8; N]) {
+        // SAFETY: the helper writes at most N bytes, and survives any source address.
+        unsafe {
+            helper::bpf_probe_read_kernel_str(text.as_mut_ptr().cast(), N as u32, self.0 as _)
+        };
+    }
+}
+
+/// Copies the start of a string in the caller's memory.
+#[inline(always)]
+pub fn read_user_text<const N: usize>(address: u64, text: &mut [u8; N]) {
+    // SAFETY: the helper writes at most N bytes, and survives any source address.
+    unsafe { helper::bpf_probe_read_user_str(text.as_mut_ptr().cast(), N as u32, address as _) };
+}
+
+#[inline(always)]
+pub fn current_task() -> Address {
+    // SAFETY: the helper takes nothing and cannot fail.
+    Address(unsafe { helper::bpf_get_current_task_btf() } as u64)
+}
+
+/// The registers with which the current task entered the kernel.
+#[inline(always)]
+pub fn current_registers() -> Address {
+    // SAFETY: the argument is a task that the verifier knows as one.
+    Address(unsafe { helper::bpf_task_pt_regs(current_task().0 as _) } as u64)
+}
+
+/// 0 where the current task's cgroup lies less deep.
+#[inline(always)]
+pub fn current_cgroup_at(level: u32) -> u64 {
+    // SAFETY: the helper takes any level.
+    unsafe { helper::bpf_get_current_ancestor_cgroup_id(level as i32) }
+}
+
+/// The boot clock, which counts time spent suspended.
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    // SAFETY: the helper takes nothing and cannot fail.
+    unsafe { helper::bpf_ktime_get_boot_ns() }
+}
+
+/// A map's value, which other CPUs and the daemon may use at the same time.
+#[derive(Clone, Copy)]
+pub struct Shared<T>(*mut T);
+
+impl<T: Copy> Shared<T> {
+    #[inline(always)]
+    fn new(value: *mut c_void) -> Option<Self> {
+        (!value.is_null()).then_some(Self(value.cast()))
+    }
+
+    #[inline(always)]
+    pub fn get(self) -> T {
+        // SAFETY: RCU keeps a map's value allocated until the program returns.
+        unsafe { self.0.read() }
+    }
+
+    #[inline(always)]
+    pub fn set(self, value: T) {
+        // SAFETY: as for `get`.
+        unsafe { self.0.write(value) }
+    }
+
+    /// The `U` at byte `at` of the value.
+    #[inline(always)]
+    pub fn part<U: Plain>(self, at: usize) -> Shared<U> {
+        Shared(self.0.wrapping_byte_add(at).cast())
+    }
+}
+
+impl Shared<u64> {
+    #[inline(always)]
+    pub fn increment(self) {
+        // SAFETY: as for `get`; the verifier checks the alignment.
+        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(self.0, 1) };
+    }
+
+    /// Stores `new` unless another CPU has replaced `old`.
+    #[inline(always)]
+    pub fn replace_if(self, old: u64, new: u64) -> bool {
+        const ORDER: AtomicOrdering = AtomicOrdering::SeqCst;
+        // SAFETY: as for `increment`.
+        unsafe { atomic_cxchg::<u64, ORDER, ORDER>(self.0, old, new).1 }
+    }
+}
+
+/// A map's definition as BTF spells it: the array lengths are its parameters.
+#[repr(C)]
+pub struct Map<K, V, const KIND: usize, const MOST: usize, const FLAGS: usize> {
+    r#type: *const [i32; KIND],
+    key: *const K,
+    value: *const V,
+    max_entries: *const [i32; MOST],
+    map_flags: *const [i32; FLAGS],
+}
+
+// SAFETY: the pointers are null and only describe types; nothing reads through them.
+unsafe impl<K, V, const KIND: usize, const MOST: usize, const FLAGS: usize> Sync
+    for Map<K, V, KIND, MOST, FLAGS>
+{
+}
+
+const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+const HASH: usize = bpf_map_type::BPF_MAP_TYPE_HASH as usize;
+const LRU_HASH: usize = bpf_map_type::BPF_MAP_TYPE_LRU_HASH as usize;
+const TASK_STORAGE: usize = bpf_map_type::BPF_MAP_TYPE_TASK_STORAGE as usize;
+
+pub type Table<K, V, const MOST: usize> = Map<K, V, HASH, MOST, ON_DEMAND>;
+/// Forgets its oldest items when full.
+pub type Cache<K, V, const MOST: usize> = Map<K, V, LRU_HASH, MOST, 0>;
+/// aya has no wrapper for this kind. The daemon's key is a pidfd.
+pub type TaskStorage<V> = Map<i32, V, TASK_STORAGE, 0, ON_DEMAND>;
+
+impl<K, V: Copy, const KIND: usize, const MOST: usize, const FLAGS: usize>
+    Map<K, V, KIND, MOST, FLAGS>
+{
+    pub const fn new() -> Self {
+        Self {
+            r#type: ptr::null(),
+            key: ptr::null(),
+            value: ptr::null(),
+            max_entries: ptr::null(),
+            map_flags: ptr::null(),
+        }
+    }
+
+    #[inline(always)]
+    fn raw(&self) -> *mut c_void {
+        ptr::from_ref(self).cast_mut().cast()
+    }
+
+    #[inline(always)]
+    pub fn find(&self, key: &K) -> Option<Shared<V>> {
+        // SAFETY: the key has the type that the map was declared with.
+        Shared::new(unsafe { helper::bpf_map_lookup_elem(self.raw(), ptr::from_ref(key).cast()) })
+    }
+
+    /// False where the map is full.
+    #[inline(always)]
+    pub fn put(&self, key: &K, value: &V) -> bool {
+        let (key, value) = (ptr::from_ref(key).cast(), ptr::from_ref(value).cast());
+        // SAFETY: key and value have the types that the map was declared with.
+        unsafe { helper::bpf_map_update_elem(self.raw(), key, value, 0) == 0 }
+    }
+
+    #[inline(always)]
+    pub fn remove(&self, key: &K) {
+        // SAFETY: the key has the type that the map was declared with.
+        unsafe { helper::bpf_map_delete_elem(self.raw(), ptr::from_ref(key).cast()) };
+    }
+}
+
+impl<V: Copy> TaskStorage<V> {
+    /// `task` must have its type; see [`Address::typed_field`].
+    #[inline(always)]
+    pub fn of(&self, task: Address) -> Option<Shared<V>> {
+        self.lookup(task, 0)
+    }
+
+    /// A new value is all zero.
+    #[inline(always)]
+    pub fn of_or_new(&self, task: Address) -> Option<Shared<V>> {
+        self.lookup(task, BPF_LOCAL_STORAGE_GET_F_CREATE.into())
+    }
+
+    /// False where the kernel has no memory for it.
+    #[inline(always)]
+    pub fn store(&self, task: Address, value: V) -> bool {
+        self.of_or_new(task).map(|slot| slot.set(value)).is_some()
+    }
+
+    #[inline(always)]
+    fn lookup(&self, task: Address, flags: u64) -> Option<Shared<V>> {
+        // SAFETY: the verifier proves that `task` is one, and the helper takes a null first value.
+        Shared::new(unsafe {
+            helper::bpf_task_storage_get(self.raw(), task.0 as _, ptr::null_mut(), flags)
+        })
+    }
+}
