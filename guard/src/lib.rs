@@ -15,6 +15,7 @@ mod client_config;
 mod confine;
 mod console;
 mod control;
+mod daemon;
 mod engine;
 mod gdb;
 mod grants;

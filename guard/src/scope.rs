@@ -39,6 +39,20 @@ pub enum Selector {
     },
 }
 
+impl std::fmt::Display for Selector {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Pid(pid) => write!(formatter, "PID {pid}"),
+            Self::Cgroup(path) => write!(formatter, "cgroup {}", path.display()),
+            Self::Unit(name) => write!(formatter, "unit {name}"),
+            Self::Container(id) => write!(formatter, "container {id:.12}"),
+            Self::Executable { path, user } => {
+                write!(formatter, "{} run by {user}", path.display())
+            }
+        }
+    }
+}
+
 /// At most `max` attaches in any `window`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AttachCap {
@@ -52,7 +66,7 @@ impl AttachCap {
         window: Duration::from_secs(60),
     };
     /// The kernel keeps one timestamp for each attach in the window.
-    pub const LARGEST_MAX: u32 = 64;
+    pub const LARGEST_MAX: u32 = guard_common::MOST_ATTACHES as u32;
 }
 
 /// Reads a list of rights' names, such as `["read", "signal"]`.

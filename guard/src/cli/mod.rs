@@ -89,7 +89,11 @@ fn print(line: impl std::fmt::Display) -> std::io::Result<()> {
 }
 
 fn print_json(report: &impl serde::Serialize) -> anyhow::Result<()> {
-    Ok(print(serde_json::to_string_pretty(report)?)?)
+    let pretty = serde_json::to_string_pretty(report)?;
+    Ok(pretty
+        .lines()
+        .map(crate::audit::inert_json)
+        .try_for_each(print)?)
 }
 
 /// Runs `work` on a single-threaded runtime, without waiting for blocked reads afterwards.

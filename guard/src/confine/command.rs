@@ -44,7 +44,7 @@ pub fn default_name(command: &[OsString]) -> String {
     }
 }
 
-pub(super) fn check_name(name: &str) -> Result<(), Error> {
+pub fn check_name(name: &str) -> Result<(), Error> {
     if (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(is_name_character) {
         Ok(())
     } else {
@@ -78,7 +78,7 @@ pub(super) fn find_program(command: &[OsString]) -> Result<PathBuf, Error> {
 }
 
 /// Refuses a command whose real work would happen outside the domain.
-pub(super) fn check_not_delegated(command: &[OsString]) -> Result<(), Error> {
+pub fn check_not_delegated(command: &[OsString]) -> Result<(), Error> {
     let mut names = command.iter().map(|word| base_name(word)).peekable();
     let wrapped = names.peek().is_some_and(|name| WRAPPERS.contains(&&**name));
     let mut programs = names.take(if wrapped { usize::MAX } else { 1 });

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::audit::KernelDenial;
+use crate::audit::{Action, Event, KernelDenial, Link, Loss};
 use crate::process::{Process, proc_entry};
 use crate::scope::{Rights, rights_by_name};
+use crate::text::printable;
 
 /// What enforces a domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,6 +73,24 @@ pub struct Target {
     pub seconds_left: Option<u64>,
 }
 
+impl fmt::Display for Target {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let children = if self.children {
+            " and its children"
+        } else {
+            ""
+        };
+        write!(
+            formatter,
+            "{}{children}: {}",
+            printable(&self.selects),
+            self.rights
+        )?;
+        self.seconds_left
+            .map_or(Ok(()), |left| write!(formatter, ", for {left} s"))
+    }
+}
+
 /// How a domain stands towards a process.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -103,7 +122,7 @@ pub enum KernelEvent {
     Lost(u64),
     /// An operator acted on the domain through the daemon.
     Operator {
-        action: crate::audit::Action,
+        action: Action,
         uid: u32,
         subject: String,
     },
@@ -114,6 +133,30 @@ pub enum KernelEvent {
     },
     /// Enforcement goes on, but something about it changed, such as the daemon going away.
     Notice(String),
+}
+
+impl KernelEvent {
+    /// The record for a writer that sees no calls.
+    pub fn into_record(self) -> Event {
+        match self {
+            Self::Denial(denial) => Event::Kernel {
+                denial,
+                link: Link::NoProxy,
+                calls: Vec::new(),
+            },
+            Self::Lost(count) => Event::Lost {
+                what: Loss::Kernel,
+                count,
+            },
+            Self::Operator {
+                action,
+                uid,
+                subject,
+            } => Event::operator(action, uid, subject),
+            Self::TargetClosed { target, outcome } => Event::TargetClosed { target, outcome },
+            Self::Notice(text) => Event::notice(text),
+        }
+    }
 }
 
 /// One of the daemon's domains.

@@ -13,9 +13,17 @@ use super::{Error, Seal};
 use crate::state::{SYSTEM_STATE_DIR, StateDir, xdg_dir};
 use crate::sys;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Protection {
+    Hidden,
+    ReadOnly,
+    Anchored,
+}
+
 /// Canonical paths, by what the backend may still do to them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct GuardedFiles {
+pub struct GuardedFiles {
     /// Folders that it can neither read nor change. The domain's own state folder is first.
     pub hidden: Vec<PathBuf>,
     /// Files and folders that it can only read.
@@ -60,6 +68,17 @@ impl GuardedFiles {
             self.read_only.push(real);
         }
         Ok(())
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = (&Path, Protection)> {
+        let groups = [
+            (&self.hidden, Protection::Hidden),
+            (&self.read_only, Protection::ReadOnly),
+            (&self.anchored, Protection::Anchored),
+        ];
+        groups
+            .into_iter()
+            .flat_map(|(paths, protection)| paths.iter().map(move |path| (&**path, protection)))
     }
 
     pub fn hides(&self, real: &Path) -> bool {
@@ -112,7 +131,7 @@ fn resolve(mut here: PathBuf, path: &Path, steps: &mut Vec<PathBuf>) -> io::Resu
 }
 
 /// Opens `path` itself, link or socket though it may be, without reading it.
-pub(super) fn open_in_place(path: &Path) -> io::Result<File> {
+pub fn open_in_place(path: &Path) -> io::Result<File> {
     let flags = libc::O_PATH | libc::O_NOFOLLOW;
     OpenOptions::new().read(true).custom_flags(flags).open(path)
 }

@@ -4,19 +4,19 @@ mod command;
 mod domain;
 pub mod ebpf;
 mod facts;
-mod guarded_files;
+pub mod guarded_files;
 mod landlock;
 mod launch;
-mod services;
+pub mod services;
 
 use std::io;
 use std::path::PathBuf;
 
-pub use command::default_name;
+pub use command::{check_name, check_not_delegated, default_name};
 pub use domain::{Domain, Plan};
-pub use ebpf::host_domains;
+pub use ebpf::{end_host_domain, host_domains, resume_host_domain};
 pub use facts::{DomainReport, Enforce, KernelEvent, Member, Seal, Standing, Target, Tier};
-pub use launch::{Backend, Streams, run_helper};
+pub use launch::{Backend, Entry, Streams, json_line, rehearse, run_helper};
 
 pub use crate::audit::KernelDenial;
 
@@ -85,5 +85,5 @@ impl Unproven {
 }
 
 /// What no tier closes for a backend that runs as root on the host's files.
-const ROOT_ON_THE_HOST: &str = "the backend is root on the host's files, so cron, units or SSH keys can start unguarded \
+pub const ROOT_ON_THE_HOST: &str = "the backend is root on the host's files, so cron, units or SSH keys can start unguarded \
      processes for it";

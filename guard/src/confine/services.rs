@@ -30,7 +30,7 @@ const PER_USER: [&str; 5] = [
 const PER_CONTAINER: [&str; 1] = ["/run/containerd/s"];
 
 /// Those that exist now.
-pub(super) fn sockets() -> Vec<PathBuf> {
+pub fn sockets() -> Vec<PathBuf> {
     let entries = |folder: &str| Path::new(folder).read_dir().into_iter().flatten().flatten();
     let users = entries("/run/user").flat_map(|user| PER_USER.map(|name| user.path().join(name)));
     let shims = PER_CONTAINER

@@ -60,8 +60,21 @@ impl Client {
         })
     }
 
-    /// Connects. Root starts a daemon where none runs, which leaves with its last domain.
-    pub async fn connect_or_start() -> Result<Self, Unproven> {
+    /// Makes a first request. Root starts a daemon where none runs, which leaves with its last domain.
+    pub async fn start_and_ask<T: DeserializeOwned>(
+        request: Request,
+    ) -> Result<(Self, Result<T, DaemonError>), Unproven> {
+        let mut client = Self::connect_or_start().await?;
+        let mut answer = client.ask(request.clone()).await;
+        if let Err(DaemonError::Unreachable(_)) = answer {
+            // An idle daemon was just leaving.
+            client = Self::connect_or_start().await?;
+            answer = client.ask(request).await;
+        }
+        Ok((client, answer))
+    }
+
+    async fn connect_or_start() -> Result<Self, Unproven> {
         let refusal = match Self::connect().await {
             Ok(client) => return Ok(client),
             Err(refusal) => refusal,
@@ -138,6 +151,8 @@ async fn start_daemon() -> Result<(), Unproven> {
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::null());
+        // It must not keep open what this process inherited, such as a client's pipe.
+        crate::sys::close_others_on_exec()?;
         let mut daemon = tokio::process::Command::from(daemon).spawn()?;
         let mut complaint = String::new();
         if let Some(mut output) = daemon.stdout.take() {
@@ -161,6 +176,25 @@ pub async fn host_domains() -> Vec<DomainReport> {
         Ok(mut client) => client.ask(Request::List).await.unwrap_or_default(),
         Err(_) => Vec::new(),
     }
+}
+
+/// Thaws one of the daemon's domains, which need have no guard.
+pub async fn resume_host_domain(name: &str) -> Result<(), DaemonError> {
+    act_on(name, Action::Freeze { frozen: false }).await
+}
+
+/// Kills the processes of one of the daemon's domains, which need have no guard.
+pub async fn end_host_domain(name: &str) -> Result<(), DaemonError> {
+    act_on::<()>(name, Action::Kill).await?;
+    resume_host_domain(name).await
+}
+
+/// One request about the domain `name`.
+pub async fn act_on<T: DeserializeOwned>(name: &str, action: Action) -> Result<T, DaemonError> {
+    Client::connect()
+        .await?
+        .act(Which::Name(name.to_owned()), action)
+        .await
 }
 
 /// Has the daemon put this process, which must have one thread, in `domain`.

@@ -13,7 +13,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::cgroup::Cgroup;
 use super::client::{ANSWER_DEADLINE, Client, DaemonError};
-use super::protocol::{Action, Leased, Message, Protection, Request, SealedFile, Which};
+use super::containers::with_container_ids;
+use super::protocol::{Action, Leased, Message, Request, SealedFile, Which};
 use crate::confine::guarded_files::{GuardedFiles, open_in_place};
 use crate::confine::launch::{Entry, rehearse};
 use crate::confine::{DomainReport, Error, KernelEvent, Member, Plan, Standing, Target, Unproven};
@@ -40,15 +41,13 @@ impl Lease {
         plan: &Plan,
         files: &GuardedFiles,
     ) -> Result<Result<Self, Unproven>, Error> {
-        let mut client = match Client::connect_or_start().await {
-            Ok(client) => client,
+        let request = Request::Create {
+            name: plan.name.clone(),
+        };
+        let (mut client, created) = match Client::start_and_ask::<Leased>(request).await {
+            Ok((client, created)) => (client, created?),
             Err(reason) => return Ok(Err(reason)),
         };
-        let created: Leased = client
-            .ask(Request::Create {
-                name: plan.name.clone(),
-            })
-            .await?;
         let (domain, observe) = (created.id, false);
         let proof = rehearse(Entry::Ebpf { domain, observe }).await;
         let lease = match proof {
@@ -96,7 +95,7 @@ impl Lease {
             .act::<()>(Which::Id(id), Action::Seal { files })
             .await?;
         if plan.scope != Scope::default() {
-            let scope = plan.scope.clone();
+            let scope = with_container_ids(plan.scope.clone()).await;
             client
                 .act::<()>(Which::Id(id), Action::Rescope { scope })
                 .await?;
@@ -219,6 +218,7 @@ impl Lease {
     }
 
     pub async fn rescope(&self, scope: Scope) -> Result<(), DaemonError> {
+        let scope = with_container_ids(scope).await;
         self.act(Action::Rescope { scope }).await
     }
 
@@ -246,6 +246,22 @@ impl Lease {
     }
 }
 
+/// Keeps the adopted domain `name` from changing `policies`.
+pub async fn seal_policies(
+    client: &mut Client,
+    name: &str,
+    policies: &[std::path::PathBuf],
+) -> Result<(), Error> {
+    let mut files = GuardedFiles::default();
+    policies
+        .iter()
+        .try_for_each(|policy| files.add_read_only(policy))?;
+    let (_open, files) = open_all(&files)?;
+    Ok(client
+        .act(Which::Name(name.to_owned()), Action::Seal { files })
+        .await?)
+}
+
 fn watch(plan: &Plan) -> Action {
     Action::Watch {
         state: plan.state.path().to_owned(),
@@ -258,26 +274,19 @@ fn away() -> DaemonError {
 
 /// The descriptors must stay open until the daemon has answered.
 fn open_all(files: &GuardedFiles) -> Result<(Vec<std::fs::File>, Vec<SealedFile>), Error> {
-    let groups = [
-        (&files.hidden, Protection::Hidden),
-        (&files.read_only, Protection::ReadOnly),
-        (&files.anchored, Protection::Anchored),
-    ];
-    let each = groups.into_iter().flat_map(|(paths, protection)| {
-        paths.iter().map(move |path| {
-            let file = open_in_place(path).map_err(|cause| Error::Seal {
-                path: path.clone(),
-                cause,
-            })?;
-            let descriptor = file.as_raw_fd();
-            Ok((
-                file,
-                SealedFile {
-                    descriptor,
-                    protection,
-                },
-            ))
-        })
+    let each = files.each().map(|(path, protection)| {
+        let file = open_in_place(path).map_err(|cause| Error::Seal {
+            path: path.into(),
+            cause,
+        })?;
+        let descriptor = file.as_raw_fd();
+        Ok((
+            file,
+            SealedFile {
+                descriptor,
+                protection,
+            },
+        ))
     });
     each.collect()
 }

@@ -1,15 +1,25 @@
 //! The eBPF tier. The daemon owns the programs; guards reach them through its socket.
 
-mod cgroup;
+pub mod cgroup;
 mod client;
+mod containers;
 mod lease;
 pub mod protocol;
-mod requirements;
+pub mod requirements;
 
 pub(super) use client::join;
-pub use client::{Client, DaemonError, host_domains};
+pub use client::{Client, DaemonError, act_on, end_host_domain, host_domains, resume_host_domain};
+pub use containers::{by_container_id, with_container_ids};
 pub(super) use lease::Lease;
+pub use lease::seal_policies;
 
 /// Holds the daemon's socket and its records. Like the pins, it lasts until the next boot.
 pub const RUN_DIR: &str = "/run/guard";
-const SOCKET: &str = "/run/guard/daemon.sock";
+pub const SOCKET: &str = "/run/guard/daemon.sock";
+/// Holds the pinned maps and links.
+pub const PINS: &str = "/sys/fs/bpf/guard";
+
+/// Whether any of guard's programs may be in the kernel. Only root can tell.
+pub fn has_pins() -> bool {
+    std::path::Path::new(PINS).exists()
+}

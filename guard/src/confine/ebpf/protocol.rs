@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::confine::KernelEvent;
+use crate::confine::guarded_files::Protection;
 use crate::scope::{Rights, Scope, Selector, rights_by_name};
 
 pub const VERSION: u32 = 1;
@@ -106,14 +107,6 @@ pub enum Action {
 pub struct SealedFile {
     pub descriptor: i32,
     pub protection: Protection,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Protection {
-    Hidden,
-    ReadOnly,
-    Anchored,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

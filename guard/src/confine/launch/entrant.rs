@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -9,8 +10,8 @@ use nix::sys::signal::SigSet;
 
 use super::{Entry, Orders};
 use crate::confine::{ebpf, landlock};
-use crate::process::proc_entry;
-use crate::sys;
+use crate::process::{Handle, proc_entry};
+use crate::sys::{self, bpf::Map};
 
 /// Confines this process and becomes `command`. With no command, returns once confined.
 pub(super) fn run(orders: &Orders, command: &[OsString]) -> io::Result<()> {
@@ -22,6 +23,10 @@ pub(super) fn run(orders: &Orders, command: &[OsString]) -> io::Result<()> {
             observe: true,
         } => ebpf::join(*domain)?,
         Entry::Ebpf { domain, .. } => proven(|| ebpf::join(*domain))?,
+        Entry::Labelled { labels, domain } => proven(|| {
+            let myself = Handle::open(std::process::id(), None)?;
+            Map::<RawFd, u64>::from_pin(labels)?.put(&myself.as_fd().as_raw_fd(), domain)
+        })?,
         Entry::Seal { backend, file } => return landlock::seal_later(*backend, file),
     }
     let Some((program, arguments)) = command.split_first() else {

@@ -41,13 +41,18 @@ pub enum Streams {
 
 /// What the entrant does to itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Entry {
+pub enum Entry {
     Unconfined,
     /// With the files to guard in a mount namespace, where the host allows one.
     Landlock(Option<GuardedFiles>),
     Ebpf {
         domain: u64,
         observe: bool,
+    },
+    /// For the daemon's self-test, before it serves: writes its own label into the pinned map.
+    Labelled {
+        labels: std::path::PathBuf,
+        domain: u64,
     },
     /// Enters no domain: makes one more file read-only for a running Landlock backend.
     Seal {
@@ -129,7 +134,7 @@ impl Backend {
 }
 
 /// Has an entrant do `entry` and leave without running anything.
-pub(super) async fn rehearse(entry: Entry) -> Result<(), String> {
+pub async fn rehearse(entry: Entry) -> Result<(), String> {
     let attempt = async {
         let (mut helper, line) = helper_command(ENTRANT, &[])?;
         helper.stdin(Stdio::null()).stdout(Stdio::null());
@@ -162,7 +167,7 @@ async fn exchange(
     Ok((line, answer))
 }
 
-pub(super) fn json_line(message: &impl Serialize) -> io::Result<Vec<u8>> {
+pub fn json_line(message: &impl Serialize) -> io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     Ok(line)

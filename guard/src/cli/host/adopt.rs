@@ -1,0 +1,81 @@
+//! `guard adopt`: confining what runs already.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+
+use crate::confine::ebpf::protocol::Request;
+use crate::confine::ebpf::{Client, by_container_id, seal_policies, with_container_ids};
+use crate::confine::{DomainReport, Error, Tier};
+use crate::scope::Selector;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("what").args(["container", "unit", "cgroup"]).required(true))]
+pub(in crate::cli) struct Adopt {
+    /// A container's name or id
+    #[arg(long, value_name = "ID")]
+    container: Option<String>,
+    /// A systemd unit
+    #[arg(long, value_name = "NAME")]
+    unit: Option<String>,
+    /// A path in the cgroup v2 tree
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<PathBuf>,
+    /// The domain's name [default: that of what is adopted]
+    #[arg(long)]
+    name: Option<String>,
+    /// A policy file, for its targets and attach cap
+    #[arg(short, long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Log what the kernel would refuse, and refuse nothing
+    #[arg(long)]
+    observe: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Adopt {
+    pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
+        let policy = super::optional_policy(self.config)?;
+        ensure!(
+            policy
+                .as_ref()
+                .is_none_or(|policy| policy.tripwire().is_none()),
+            "a tripwire needs a running guard: adopt without this policy, then pass it to \
+             `guard run --upstream URL --name NAME`"
+        );
+        let name = self.name.or(self.container.clone());
+        let selector = (self.container.map(Selector::Container))
+            .or(self.unit.map(Selector::Unit))
+            .or(self.cgroup.map(Selector::Cgroup))
+            .context("name a container, a unit or a cgroup")?;
+        let scope = policy
+            .as_ref()
+            .map(|policy| policy.scope().clone())
+            .unwrap_or_default();
+        let request = Request::Adopt {
+            name,
+            selector: by_container_id(selector).await,
+            scope: with_container_ids(scope).await,
+            observe: self.observe,
+        };
+        let started = Client::start_and_ask::<DomainReport>(request).await;
+        let (mut client, domain) = started.map_err(|reason| Error::Unavailable {
+            tier: Tier::Ebpf,
+            reason,
+        })?;
+        let domain = domain?;
+        if let Some(policy) = &policy {
+            seal_policies(&mut client, &domain.name, policy.files()).await?;
+        }
+        let line = format!(
+            "domain {}: tier ebpf, {} processes; not protected: {}",
+            domain.name,
+            domain.members.len(),
+            domain.unprotected.join("; ")
+        );
+        super::answer(self.json, &domain, line)
+    }
+}

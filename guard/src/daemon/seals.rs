@@ -1,0 +1,139 @@
+//! Which files the domains are kept from.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use guard_common::{DomainId, EntryKey, FileFacts, SealKey, seal};
+use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
+
+use super::host::Host;
+use super::peer::Peer;
+use super::record::FileSeal;
+use crate::confine::ebpf::RUN_DIR;
+use crate::confine::ebpf::protocol::SealedFile;
+use crate::confine::guarded_files::{GuardedFiles, Protection, open_in_place};
+use crate::confine::services;
+
+const MOST_SEALS_A_DOMAIN: usize = 240;
+const PROGRAM: u32 = seal::GUARD_PROGRAM | seal::READ_ONLY;
+
+fn bits(protection: Protection) -> u32 {
+    match protection {
+        Protection::Hidden => seal::HIDDEN,
+        Protection::ReadOnly => seal::READ_ONLY,
+        Protection::Anchored => seal::ANCHORED,
+    }
+}
+
+impl Host {
+    pub fn seal(&mut self, id: DomainId, peer: &Peer, files: &[SealedFile]) -> Result<()> {
+        let too_many = || {
+            format!("a domain has at most {MOST_SEALS_A_DOMAIN} protected files; restart its guard")
+        };
+        ensure!(files.len() <= MOST_SEALS_A_DOMAIN, too_many());
+        let program = self.program_of(peer.process.pid)?;
+        let mut seals = self.domain(id)?.record.seals.clone();
+        // A user's word on a file that is not theirs binds only their own domain.
+        let mut add = |facts: FileFacts, bits| {
+            seals.insert(FileSeal::new(
+                facts.id,
+                bits,
+                peer.is_root() || facts.owner == peer.uid,
+            ));
+        };
+        add(program, PROGRAM);
+        for SealedFile {
+            descriptor,
+            protection,
+        } in files
+        {
+            let file = pidfd_getfd(&peer.process, *descriptor, PidfdGetfdFlags::empty())
+                .context("cannot take the caller's file")?;
+            add(self.maps.identify(file.as_fd())?, bits(*protection));
+        }
+        ensure!(seals.len() <= MOST_SEALS_A_DOMAIN, too_many());
+        self.change(id, |record| record.seals = seals)?;
+        self.sync_seals()
+    }
+
+    pub fn program_of(&self, pid: u32) -> Result<FileFacts> {
+        self.identify_path(Path::new(&format!("/proc/{pid}/exe")))
+    }
+
+    /// Follows links, and never reads the file.
+    pub fn identify_path(&self, path: &Path) -> Result<FileFacts> {
+        use std::os::unix::fs::OpenOptionsExt;
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH)
+            .open(path);
+        let file = file.with_context(|| format!("cannot find {}", path.display()))?;
+        Ok(self.maps.identify(file.as_fd())?)
+    }
+
+    pub fn seals_on(&self, domain: DomainId, facts: FileFacts) -> u32 {
+        let against = |domain| {
+            self.seals
+                .get(&SealKey {
+                    domain,
+                    file: facts.id,
+                })
+                .copied()
+        };
+        against(EntryKey::ANY_DOMAIN).unwrap_or(0) | against(domain).unwrap_or(0)
+    }
+
+    /// Brings the seal map in line with the records and with the host's files as they are now.
+    pub fn sync_seals(&mut self) -> Result<()> {
+        let mut wanted = BTreeMap::<SealKey, u32>::new();
+        let mut add =
+            |domain, file, bits| *wanted.entry(SealKey { domain, file }).or_default() |= bits;
+        for (id, domain) in &self.domains {
+            for sealed in &domain.record.seals {
+                let against = if sealed.against_all {
+                    EntryKey::ANY_DOMAIN
+                } else {
+                    *id
+                };
+                add(against, sealed.file(), sealed.bits);
+            }
+        }
+        add(
+            EntryKey::ANY_DOMAIN,
+            self.program_of(std::process::id())?.id,
+            PROGRAM,
+        );
+        let mut own = GuardedFiles::of_domain(&self.state, &[])?;
+        own.add_read_only(Path::new(RUN_DIR))?;
+        own.hidden.push(RUN_DIR.into());
+        own.hidden.extend(services::sockets());
+        for (path, protection) in own.each() {
+            // A socket can be gone again by now.
+            if let Ok(file) = open_in_place(path) {
+                add(
+                    EntryKey::ANY_DOMAIN,
+                    self.maps.identify(file.as_fd())?.id,
+                    bits(protection),
+                );
+            }
+        }
+
+        for (key, bits) in wanted
+            .iter()
+            .filter(|(key, bits)| self.seals.get(key) != Some(bits))
+        {
+            self.maps
+                .seals
+                .put(key, bits)
+                .context("cannot protect a file")?;
+        }
+        for key in self.seals.keys().filter(|key| !wanted.contains_key(key)) {
+            self.maps.seals.remove(key)?;
+        }
+        self.seals = wanted;
+        Ok(())
+    }
+}
