@@ -83,7 +83,7 @@ impl Kernel {
 /// The versioned packages behind `meta`: one for older kernels, three for newer ones.
 fn kernel_packages(suite: &Suite, meta: &str) -> Result<Vec<String>> {
     let is_kernel = |name: &String| {
-        name.starts_with("linux-") && name.contains(|c: char| c == '.') && name.ends_with("-amd64")
+        name.starts_with("linux-") && name.contains('.') && name.ends_with("-amd64")
     };
     let mut packages = suite.dependencies(meta)?;
     packages.retain(is_kernel);

@@ -1,22 +1,57 @@
 //! Build, test and demo tasks: `cargo xtask TASK`.
 
 mod apt;
+mod demo;
+mod dist;
+mod ebpf;
 mod kernels;
+mod lint;
 mod shell;
+mod test;
 mod tools;
+mod vm;
+
+use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
-fn main() -> Result<()> {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    match arguments.split_first() {
-        Some((task, names)) if task == "tools" => tools::install(names).map(drop),
-        Some((task, _)) if task == "kernels" => {
-            for name in kernels::names() {
-                println!("{}", kernels::Kernel::fetch(&name)?.image()?.display());
-            }
-            Ok(())
+const USAGE: &str = "usage: cargo xtask TASK
+  demo [--vm]               a real GDB server behind the guard; with --vm, on the ebpf tier
+  test                      every test, those in the guests included
+  vm [KERNEL [FILTER...]]   only the guests' tests; KERNEL is 6.1, 6.12, newest or all
+  guest KERNEL SCRIPT       run shell lines in a guest, with the test programs in ./bin
+  lint                      formatters, linters, and whether the eBPF object is current
+  ebpf                      rebuild the committed eBPF object
+  tools [NAME...]           install what tests/tools declares
+  dist                      the tarball and the Debian package";
+
+fn run(arguments: &[String]) -> Result<()> {
+    let words: Vec<_> = arguments.iter().map(String::as_str).collect();
+    match words.as_slice() {
+        ["demo"] => demo::on_the_host(),
+        ["demo", "--vm"] => demo::in_a_guest(),
+        ["test"] => test::everything(),
+        ["vm"] => test::in_guests(&kernels::names(), &[]),
+        ["vm", "all", ..] => test::in_guests(&kernels::names(), &arguments[2..]),
+        ["vm", ..] => test::in_guests(&arguments[1..2], &arguments[2..]),
+        ["guest", kernel, script] => {
+            let script = test::GuestBuild::new()?.preamble(&[])? + script;
+            vm::run(kernel, &script, &mut std::io::stdout())
         }
-        _ => bail!("usage: cargo xtask tools [NAME...]"),
+        ["lint"] => lint::everything(),
+        ["ebpf"] => ebpf::update(),
+        ["tools", ..] => tools::install(&arguments[1..]).map(drop),
+        ["dist"] => dist::build(),
+        _ => bail!(USAGE),
+    }
+}
+
+fn main() -> ExitCode {
+    match run(&std::env::args().skip(1).collect::<Vec<_>>()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
     }
 }

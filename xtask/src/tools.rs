@@ -8,6 +8,9 @@ use anyhow::{Context, Result, ensure};
 use crate::apt;
 use crate::shell::{Run, cache, cached, on_path, workspace};
 
+/// A program to debug, which is compiled here because a guest would take long over it.
+const DEBUGGEE: &str = "debuggee.c";
+
 /// Installs the named tools, or all of them, and returns the folder that holds them.
 pub fn install(names: &[String]) -> Result<PathBuf> {
     let declarations = workspace().join("tests/tools");
@@ -51,37 +54,51 @@ fn install_one(tool: &Path, home: &Path) -> Result<()> {
         "conda.txt",
     ]
     .map(|file| text(tool, file));
-    cached(home, &format!("{python}{node}{lock}{conda}"), || {
-        eprintln!("xtask: installing {}", home.display());
-        if !conda.is_empty() {
-            let micromamba = on_path("micromamba")
-                .context("this tool comes from conda-forge; install micromamba and try again")?;
-            Command::new(micromamba)
-                .args(["create", "-qy", "--override-channels", "-c", "conda-forge"])
-                .arg("--prefix")
-                .arg(home.join("conda"))
-                .args(entries(&conda))
-                .run()?;
-        }
-        if !python.is_empty() {
-            let mut venv = Command::new("python3");
-            venv.args(["-m", "venv"]).arg(home.join("venv")).run()?;
-            Command::new(home.join("venv/bin/pip"))
-                .args(["install", "--quiet", "--requirement"])
-                .arg(tool.join("requirements.txt"))
-                .run()?;
-        }
-        if !node.is_empty() {
-            std::fs::write(home.join("package.json"), &node)?;
-            std::fs::write(home.join("package-lock.json"), &lock)?;
-            Command::new("npm")
-                .args(["ci", "--ignore-scripts", "--no-audit", "--no-fund"])
-                .arg("--loglevel=error")
-                .current_dir(home)
-                .run()?;
-        }
-        Ok(())
-    })
+    let debuggee = text(tool, DEBUGGEE);
+    cached(
+        home,
+        &format!("{python}{node}{lock}{conda}{debuggee}"),
+        || {
+            eprintln!("xtask: installing {}", home.display());
+            if !debuggee.is_empty() {
+                let mut compile = Command::new("gcc");
+                compile.args(["-g", "-pthread", "-Wall", "-Wextra", "-Werror", "-o"]);
+                compile
+                    .arg(home.join("debuggee"))
+                    .arg(tool.join(DEBUGGEE))
+                    .run()?;
+            }
+            if !conda.is_empty() {
+                let micromamba = on_path("micromamba").context(
+                    "this tool comes from conda-forge; install micromamba and try again",
+                )?;
+                Command::new(micromamba)
+                    .args(["create", "-qy", "--override-channels", "-c", "conda-forge"])
+                    .arg("--prefix")
+                    .arg(home.join("conda"))
+                    .args(entries(&conda))
+                    .run()?;
+            }
+            if !python.is_empty() {
+                let mut venv = Command::new("python3");
+                venv.args(["-m", "venv"]).arg(home.join("venv")).run()?;
+                Command::new(home.join("venv/bin/pip"))
+                    .args(["install", "--quiet", "--requirement"])
+                    .arg(tool.join("requirements.txt"))
+                    .run()?;
+            }
+            if !node.is_empty() {
+                std::fs::write(home.join("package.json"), &node)?;
+                std::fs::write(home.join("package-lock.json"), &lock)?;
+                Command::new("npm")
+                    .args(["ci", "--ignore-scripts", "--no-audit", "--no-fund"])
+                    .arg("--loglevel=error")
+                    .current_dir(home)
+                    .run()?;
+            }
+            Ok(())
+        },
+    )
 }
 
 /// The file's text and a line end, or nothing where the tool has no such file.

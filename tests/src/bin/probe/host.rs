@@ -1,0 +1,140 @@
+//! Operations on files, and those that only root may do.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount, umount};
+
+use crate::sys::call;
+use crate::{Outcome, address, done, errno};
+
+/// `None` for a verb of another kind.
+pub fn obey(verb: &str, words: &[&str]) -> Option<Outcome> {
+    let (path, other) = (words[0], words.get(1).copied().unwrap_or(""));
+    let io = |result: std::io::Result<()>| done(result.map_err(errno));
+    let for_writing = || File::options().write(true).open(path);
+    Some(match verb {
+        "read" => io(File::open(path)
+            .and_then(|mut file| file.read(&mut [0; 64]))
+            .map(drop)),
+        "open" => io(File::open(path).map(drop)),
+        "open_to_write" => io(for_writing().map(drop)),
+        "open_path" => io(File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH)
+            .open(path)
+            .map(drop)),
+        "write" => io(for_writing().and_then(|mut file| file.write_all(other.as_bytes()))),
+        "create" => io(fs::write(path, other)),
+        "readlink" => io(fs::read_link(path).map(drop)),
+        "rename" => io(fs::rename(path, other)),
+        "link" => io(fs::hard_link(path, other)),
+        "symlink" => io(std::os::unix::fs::symlink(other, path)),
+        "unlink" => io(fs::remove_file(path)),
+        "mkdir" => io(fs::create_dir(path)),
+        "rmdir" => io(fs::remove_dir(path)),
+        "chmod" => io(fs::set_permissions(path, fs::Permissions::from_mode(0o700))),
+        "truncate" => done(nix::unistd::truncate(path, 0)),
+        "connect" => io(UnixStream::connect(path).map(drop)),
+        "mount" => done(mount(
+            Some("probe"),
+            path,
+            Some("tmpfs"),
+            MsFlags::empty(),
+            None::<&str>,
+        )),
+        "umount" => done(umount(path)),
+        "fsmount" => fsmount(),
+        "mknod" => done(nix::sys::stat::mknod(
+            path,
+            nix::sys::stat::SFlag::S_IFBLK,
+            nix::sys::stat::Mode::S_IRWXU,
+            libc::makedev(7, 0),
+        )),
+        // BPF_PROG_GET_NEXT_ID, the first step towards detaching a program.
+        "bpf" => done(call(libc::SYS_bpf, &[11, address(&[0u64; 2]), 16])),
+        // Without the capability the answer is EPERM; with it, that there is no such module.
+        "delete_module" => match call(
+            libc::SYS_delete_module,
+            &[c"no_such_module".as_ptr() as i64],
+        ) {
+            Err(Errno::ENOENT) => Ok(String::new()),
+            other => done(other),
+        },
+        // Unloads the kernel to boot next, of which there is none.
+        "kexec" => done(call(libc::SYS_kexec_load, &[])),
+        "open_by_handle" => open_by_handle(path),
+        "clone_into" => clone_into(path),
+        "type" => type_into_terminal(),
+        _ => return None,
+    })
+}
+
+fn fsmount() -> Outcome {
+    const CREATE: i64 = 6;
+    let context = call(libc::SYS_fsopen, &[c"tmpfs".as_ptr() as i64])?;
+    call(libc::SYS_fsconfig, &[context, CREATE])?;
+    done(call(libc::SYS_fsmount, &[context]))
+}
+
+fn open_by_handle(path: &str) -> Outcome {
+    let (name, file) = (
+        CString::new(path).unwrap(),
+        File::open(path).map_err(errno)?,
+    );
+    let (mut handle, mut mount_id) = ([128u32; 34], 0i32);
+    let (handle, mount_id) = (handle.as_mut_ptr() as i64, &raw mut mount_id as i64);
+    call(
+        libc::SYS_name_to_handle_at,
+        &[
+            libc::AT_FDCWD.into(),
+            name.as_ptr() as i64,
+            handle,
+            mount_id,
+        ],
+    )?;
+    done(call(
+        libc::SYS_open_by_handle_at,
+        &[file.as_raw_fd().into(), handle],
+    ))
+}
+
+fn clone_into(cgroup: &str) -> Outcome {
+    const INTO_CGROUP: i64 = 1 << 33;
+    let cgroup = File::open(cgroup).map_err(errno)?;
+    let arguments = [
+        INTO_CGROUP,
+        0,
+        0,
+        0,
+        libc::SIGCHLD.into(),
+        0,
+        0,
+        0,
+        0,
+        0,
+        cgroup.as_raw_fd().into(),
+    ];
+    match call(libc::SYS_clone3, &[address(&arguments), 88])? {
+        0 => done(call(libc::SYS_exit_group, &[0])),
+        child => done(call(libc::SYS_wait4, &[child])),
+    }
+}
+
+/// Pushes a key into a terminal of its own.
+fn type_into_terminal() -> Outcome {
+    let terminal = nix::pty::openpty(None, None)?;
+    done(call(
+        libc::SYS_ioctl,
+        &[
+            terminal.slave.as_raw_fd().into(),
+            libc::TIOCSTI as i64,
+            address(&b'x'),
+        ],
+    ))
+}

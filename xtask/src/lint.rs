@@ -1,0 +1,76 @@
+//! Formatters and linters, for every language in the tree.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{Run, cargo, workspace};
+use crate::{ebpf, tools};
+
+/// Shell scripts whose names have no ending.
+const SCRIPTS: [&str; 3] = [".ci/run", "xtask/guest/init", "packaging/debian/p*"];
+
+pub fn everything() -> Result<()> {
+    cargo().args(["fmt", "--all", "--check"]).run()?;
+    let mut clippy = cargo();
+    clippy.args([
+        "clippy",
+        "--locked",
+        "--all-targets",
+        "--features",
+        "tools,vm,internals",
+    ]);
+    clippy.args(["--", "--deny", "warnings"]).run()?;
+    ebpf::clippy()?;
+    ebpf::check()?;
+
+    let tools = tools::install(&["lint".into(), "gdb-mcp".into()])?;
+    let lint = tools.join("lint");
+    let python = files(&["*.py"])?;
+    for arguments in [&["check"][..], &["format", "--check"]] {
+        in_workspace(lint.join("venv/bin/ruff"))
+            .args(arguments)
+            .arg("--no-cache")
+            .args(&python)
+            .run()?;
+    }
+    in_workspace(lint.join("venv/bin/mypy"))
+        .args(["--strict", "--cache-dir=target/mypy", "--python-executable"])
+        .arg(tools.join("gdb-mcp/venv/bin/python"))
+        .args(python.iter().filter(|file| !file.starts_with("tests/")))
+        .run()?;
+    in_workspace("shellcheck")
+        .args(files(&SCRIPTS)?)
+        .args(files(&["*.sh"])?)
+        .run()?;
+    // The configuration has to lie beside the packages that it imports.
+    let configuration = lint.join("eslint.config.mjs");
+    std::fs::copy(
+        workspace().join("tests/tools/lint/eslint.config.mjs"),
+        &configuration,
+    )?;
+    in_workspace(lint.join("node_modules/.bin/eslint"))
+        .arg("--config")
+        .arg(configuration)
+        .args(files(&["*.mjs", "*.js"])?)
+        .run()
+}
+
+fn in_workspace(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(workspace());
+    command
+}
+
+fn files(patterns: &[&str]) -> Result<Vec<String>> {
+    let mut git = in_workspace("git");
+    git.args([
+        "ls-files",
+        "--cached",
+        "--others",
+        "--exclude-standard",
+        "--",
+    ])
+    .args(patterns);
+    Ok(git.read()?.lines().map(str::to_owned).collect())
+}

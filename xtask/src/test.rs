@@ -1,0 +1,125 @@
+//! The whole test run: on the host, then in the guests.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::shell::{Run, cargo, workspace};
+use crate::vm::{self, quoted};
+use crate::{apt, kernels, tools};
+
+/// Debian's own container runtime, unpacked only: the host may have another installed.
+const DOCKER: [&str; 4] = ["docker.io", "containerd", "runc", "tini"];
+
+pub fn everything() -> Result<()> {
+    let tools = tools::install(&[])?;
+    let mut host = cargo();
+    host.args(["test", "--locked", "--no-fail-fast", "--features", "tools"]);
+    host.env("GUARD_TEST_TOOLS", tools).run()?;
+    in_guests(&kernels::names(), &[])
+}
+
+/// Runs the tests that need a kernel of their own; only those that match `filters`, if any are given.
+pub fn in_guests(kernels: &[String], filters: &[String]) -> Result<()> {
+    let build = GuestBuild::new()?;
+    let package = crate::dist::package(&build.guard()?, &workspace().join("target/vm/package"))?;
+    let filters: Vec<_> = filters.iter().map(quoted).collect();
+    let filters = filters.join(" ");
+    let script = format!(
+        "{}export GUARD_TEST_DOCKER={} GUARD_TEST_PACKAGE={}\n\
+         /mnt/lab/bin/deps/operator --test-threads=1 --ignored {filters} || failed=1\n\
+         /mnt/lab/bin/deps/vm --test-threads=1 {filters}\n\
+         test -z \"$failed\"\n",
+        build.preamble(&["vm", "operator"])?,
+        quoted(apt::unpacked("docker", "bookworm", &DOCKER)?),
+        quoted(package),
+    );
+    if let [kernel] = kernels {
+        return vm::run(kernel, &script, &mut std::io::stdout());
+    }
+    for kernel in kernels {
+        kernels::Kernel::fetch(kernel)?;
+    }
+    let verdicts: Vec<_> = std::thread::scope(|scope| {
+        let run = |kernel| {
+            let mut output = Vec::new();
+            let verdict = vm::run(kernel, &script, &mut output);
+            println!("== kernel {kernel}\n{}", String::from_utf8_lossy(&output));
+            verdict
+        };
+        let guests: Vec<_> = kernels
+            .iter()
+            .map(|kernel| scope.spawn(move || run(kernel)))
+            .collect();
+        guests.into_iter().map(|guest| guest.join()).collect()
+    });
+    verdicts
+        .into_iter()
+        .try_for_each(|verdict| verdict.ok().context("a guest's thread panicked")?)
+}
+
+/// The programs and suites of the tests package, built for running in a guest.
+pub struct GuestBuild {
+    artifacts: Vec<Value>,
+    tools: PathBuf,
+}
+
+impl GuestBuild {
+    pub fn new() -> Result<Self> {
+        let tools = tools::install(&["vm".into(), "gdb-mcp".into()])?;
+        let mut build: Command = cargo();
+        build.args(["test", "--locked", "--no-run", "--features", "tools,vm"]);
+        build.args([
+            "--test",
+            "vm",
+            "--test",
+            "operator",
+            "--message-format=json-render-diagnostics",
+        ]);
+        let artifacts = build
+            .read()?
+            .lines()
+            .map(serde_json::from_str)
+            .collect::<Result<_, _>>()?;
+        Ok(Self { artifacts, tools })
+    }
+
+    fn executables(&self, kind: &str) -> impl Iterator<Item = (&str, &str)> {
+        let of_kind = self
+            .artifacts
+            .iter()
+            .filter(move |artifact| artifact["target"]["kind"][0] == kind);
+        of_kind.filter_map(|artifact| {
+            artifact["target"]["name"]
+                .as_str()
+                .zip(artifact["executable"].as_str())
+        })
+    }
+
+    fn guard(&self) -> Result<PathBuf> {
+        let found = self
+            .executables("bin")
+            .find(|(name, _)| *name == "guard-under-test");
+        Ok(found.context("the guard was not built")?.1.into())
+    }
+
+    /// Shell lines that copy the programs, and `suites`, to where every user of the guest can run them.
+    pub fn preamble(&self, suites: &[&str]) -> Result<String> {
+        let mut script = format!(
+            "mkdir -p /mnt/lab/bin/deps\ncd /mnt/lab\nexport GUARD_TEST_TOOLS={}\n",
+            quoted(&self.tools)
+        );
+        for (name, path) in self.executables("bin") {
+            script += &format!("cp {} bin/{name}\n", quoted(path));
+        }
+        for (name, path) in self
+            .executables("test")
+            .filter(|(name, _)| suites.contains(name))
+        {
+            script += &format!("cp {} bin/deps/{name}\n", quoted(path));
+        }
+        Ok(script)
+    }
+}
