@@ -61,3 +61,41 @@ fn proof(secret: &Secret, nonce: &str, request: &RawValue) -> Option<String> {
     let signed = signer.chain_update(format!("{nonce}\n{}", request.get()));
     Some(hex::encode(signed.finalize().into_bytes()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::control::Reply;
+
+    #[derive(Deserialize)]
+    #[serde(rename_all = "snake_case")]
+    enum Line {
+        Challenge(Challenge),
+        Signed(Box<RawValue>),
+        Reply(Reply),
+    }
+
+    #[test]
+    fn version_1_is_still_understood_and_a_proof_fits_one_challenge() {
+        let (secret, mut nonce, mut requests) = (Secret::default(), String::new(), Vec::new());
+        for line in include_str!("../../../tests/fixtures/formats/control-v1.jsonl").lines() {
+            match serde_json::from_str(line).unwrap() {
+                Line::Challenge(challenge) => nonce = challenge.nonce,
+                Line::Signed(signed) => {
+                    let signed = signed.get().as_bytes();
+                    requests.push(Signed::open(signed, &secret, &nonce).unwrap());
+                    assert!(Signed::open(signed, &secret, "another").is_err());
+                    assert!(Signed::open(signed, &[1; 32], &nonce).is_err());
+                }
+                Line::Reply(reply) => {
+                    assert!(line.contains(&serde_json::to_string(&reply).unwrap()))
+                }
+            }
+        }
+        let (id, seconds) = ("apr_00000001".to_owned(), Some(600));
+        assert_eq!(
+            (requests.len(), &requests[2]),
+            (7, &Request::Approve { id, seconds })
+        );
+    }
+}

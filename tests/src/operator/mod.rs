@@ -1,8 +1,18 @@
 //! Reads the log and runs the operator's commands, as a person at the box would.
 
+mod receiver;
+mod scene;
+mod terminal;
+
 use std::path::PathBuf;
 
 use serde_json::Value;
+
+pub use receiver::{Post, Receiver, get};
+pub use scene::{
+    ASKING, Bystander, HOSTILE, assert_inert, install_log_v1, metrics_address, session_on,
+};
+pub use terminal::Terminal;
 
 use crate::{Lab, wait_for};
 
