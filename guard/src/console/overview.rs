@@ -23,6 +23,7 @@ impl Overview {
         for peer in control::peers(state)? {
             match peer.status() {
                 Ok(status) => overview.guards.push(status),
+                Err(_) if !peer.is_alive() => {}
                 Err(error) => overview.faults.push(error.to_string()),
             }
         }
@@ -47,6 +48,7 @@ fn ask_all<T>(
     for peer in control::peers(state)? {
         match ask(&peer) {
             Ok(answer) => answers.push((peer, answer)),
+            Err(_) if !peer.is_alive() => {}
             Err(fault) => faults.push(fault),
         }
     }

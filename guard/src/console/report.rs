@@ -113,10 +113,13 @@ impl Report {
                 "The log was altered, so this page may mislead. Run guard log verify.",
             ),
         };
-        writeln!(
-            out,
-            "<p id=integrity class={class}>{verdict}</p><div class=cards>"
-        )?;
+        writeln!(out, "<p id=integrity class={class}>{verdict}</p>")?;
+        if tally.starts_without_kernel_events > 0 {
+            let caveat =
+                "Only the ebpf tier reports kernel denials, and some guards ran without it.";
+            writeln!(out, "<p class=denial>{caveat}</p>")?;
+        }
+        writeln!(out, "<div class=cards>")?;
         let cards = [
             ("allowed", tally.calls.allowed, "calls allowed", true),
             ("denial", tally.calls.denied, "calls denied", true),

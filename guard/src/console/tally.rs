@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::Serialize;
 
 use crate::audit::{Call, CallKind, Concern, Decision, Event, Link, Record};
+use crate::confine::Tier;
 
 /// An agent chooses the names, so there can be any number of them.
 const MOST_KEYS: usize = 1000;
@@ -28,6 +29,8 @@ pub struct Tally {
     /// Passive ones are left out.
     pub kernel_denials: u64,
     pub kernel_denials_with_no_call: u64,
+    /// Guards that started on a tier which reports no denials, so that the counts above miss theirs.
+    pub starts_without_kernel_events: u64,
     pub lost_events: u64,
     pub by_tool: BTreeMap<String, Counts>,
     pub by_rule: BTreeMap<String, Counts>,
@@ -88,6 +91,9 @@ impl Tally {
                     let alone = &mut self.kernel_denials_with_no_call;
                     *alone = alone.saturating_add(enforced);
                 }
+            }
+            Event::Start { tier, .. } if *tier != Tier::Ebpf.to_string() => {
+                self.starts_without_kernel_events += 1;
             }
             Event::Lost { count, .. } => self.lost_events = self.lost_events.saturating_add(*count),
             _ => {}

@@ -157,8 +157,19 @@ pub fn describe_pending(call: &Pending) -> Vec<String> {
         ("time left", span(call.seconds_left)),
         ("client", client.to_owned()),
         (call.kind.word(), call.name.clone()),
-        ("arguments", arguments(call)),
     ]);
+    // One a line, each as JSON, so that no name or value can run into the next.
+    match call
+        .arguments
+        .as_object()
+        .filter(|members| !members.is_empty())
+    {
+        Some(members) => rows.extend(members.iter().map(|(name, value)| {
+            let member = format!("{}: {value}", serde_json::Value::from(name.as_str()));
+            ("argument", inert_json(&member).into_owned())
+        })),
+        None => rows.push(("arguments", arguments(call))),
+    }
     rows.iter().map(|(label, text)| row(label, text)).collect()
 }
 
