@@ -9,28 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::key::{Key, replace_file};
 use super::segment::{self, Step};
-use super::{Error, VERSION, line};
+use super::{Error, Retention, VERSION, line};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(20);
-
-/// When closed segments are deleted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Retention {
-    pub age: Duration,
-    /// Of all closed segments together; the oldest go first.
-    pub bytes: u64,
-}
-
-impl Retention {
-    pub const DEFAULT: Self = Self {
-        age: Duration::from_secs(90 * 24 * 3600),
-        bytes: 4 << 30,
-    };
-    pub const FOREVER: Self = Self {
-        age: Duration::MAX,
-        bytes: u64::MAX,
-    };
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -178,7 +159,7 @@ impl Manifest {
             if matches!(listing.state, State::Closed | State::Crashed) {
                 bytes = bytes.saturating_add(listing.bytes);
                 let age = now.saturating_sub(listing.updated);
-                if bytes > retention.bytes || age > retention.age.as_secs() {
+                if !retention.keeps(Duration::from_secs(age), bytes) {
                     listing.state = State::Expired;
                     expired += 1;
                 }

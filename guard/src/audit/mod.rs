@@ -12,6 +12,7 @@ mod line;
 mod manifest;
 mod reader;
 mod redact;
+mod retention;
 mod segment;
 mod verify;
 mod writer;
@@ -25,9 +26,9 @@ pub use event::{
     Action, Call, CallKind, Decision, Event, KernelDenial, Link, Loss, Outcome, Record, Verdict,
 };
 pub use line::{inert_json, now};
-pub use manifest::Retention;
 pub use reader::{Entry, Reader};
 pub use redact::{clip, redact_text, redact_value};
+pub use retention::Retention;
 pub use verify::{Finding, Verification, verify};
 pub use writer::Log;
 

@@ -176,11 +176,11 @@ fn several_writers_rotate_at_once() {
 #[test]
 fn retention_deletes_the_oldest_closed_files_and_says_so() {
     let bench = Bench::new();
-    drop(bench.log(20));
+    drop(bench.log(6000));
     let live = bench.log(1);
     drop(bench.log(2));
     let retention = Retention {
-        bytes: 1000,
+        log_max_mib: Some(1),
         ..Retention::DEFAULT
     };
     drop(Log::open(&bench.state, "lab", retention).unwrap());

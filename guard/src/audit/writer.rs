@@ -10,8 +10,8 @@ use std::time::{Duration, Instant, SystemTime};
 use serde_json::Value;
 
 use super::key::Key;
-use super::manifest::{self, Listing, Manifest, Retention, State};
-use super::{Arguments, Error, Event, Loss, VERSION, line, segment};
+use super::manifest::{self, Listing, Manifest, State};
+use super::{Arguments, Error, Event, Loss, Retention, VERSION, line, segment};
 use crate::state::{StateDir, create_private_dir};
 
 const SEGMENT_BYTES: u64 = 32 << 20;

@@ -55,7 +55,7 @@ impl Gate {
         }
         Ok(Prepared {
             counters: Counters::open(&options.state, &options.store)?,
-            log: Log::open(&options.state, &options.name, options.flags.retention())?,
+            log: Log::open(&options.state, &options.name, options.flags.retention)?,
             policies,
             options,
         })
@@ -147,7 +147,7 @@ pub fn watch_domain(
     flags: &GateFlags,
 ) -> Result<Watched, Error> {
     let name = domain.name().to_owned();
-    let log = Log::open(state, &name, flags.retention())?;
+    let log = Log::open(state, &name, flags.retention)?;
     let supervisor = supervise(name, observe, Some(domain), log, flags, false);
     open(&supervisor, state, flags, policy, supervisor.clone())?;
     Ok(Watched(supervisor))

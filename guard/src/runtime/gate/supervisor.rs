@@ -66,6 +66,11 @@ impl Supervisor {
         has_proxy: bool,
     ) -> Arc<Self> {
         let events = domain.as_ref().and_then(|domain| domain.take_events());
+        let tripwire = Tripwire {
+            // An adopted domain stays frozen when its guard restarts.
+            tripped: domain.as_ref().is_some_and(|domain| domain.is_frozen()),
+            ..Tripwire::default()
+        };
         let supervisor = Arc::new(Self {
             name,
             observe,
@@ -74,7 +79,7 @@ impl Supervisor {
             started: Instant::now(),
             flights: has_proxy.then(Mutex::default),
             events: events.map(Mutex::new),
-            tripwire: Mutex::default(),
+            tripwire: Mutex::new(tripwire),
             running: Mutex::default(),
         });
         supervisor.spawn(supervisor.journal.clone().write_deferred_forever());
@@ -107,11 +112,17 @@ impl Supervisor {
         )))
     }
 
+    /// Unlike `is_frozen`, it costs no system call.
+    pub fn has_tripped(&self) -> bool {
+        lock(&self.tripwire).tripped
+    }
+
     pub fn is_frozen(&self) -> bool {
-        self.domain
-            .as_ref()
-            .is_some_and(|domain| domain.is_frozen())
-            || lock(&self.tripwire).tripped
+        self.has_tripped()
+            || self
+                .domain
+                .as_ref()
+                .is_some_and(|domain| domain.is_frozen())
     }
 
     pub fn calls_in_flight(&self) -> usize {
@@ -151,12 +162,10 @@ impl Supervisor {
         let domain = domain.ok_or_else(|| format!("{} is not frozen", self.name))?;
         self.catch_up().await;
         self.log_action(Action::Resume, uid)?;
-        let limit = lock(&self.tripwire).limit;
-        *lock(&self.tripwire) = Tripwire {
-            limit,
-            ..Tripwire::default()
-        };
-        domain.resume().await.map_err(|error| error.to_string())
+        domain.resume().await.map_err(|error| error.to_string())?;
+        let mut tripwire = lock(&self.tripwire);
+        (tripwire.denials, tripwire.tripped) = (0, false);
+        Ok(())
     }
 
     /// Ends the backend, and then this guard.

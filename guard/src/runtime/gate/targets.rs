@@ -12,6 +12,8 @@ use crate::audit::Event;
 use crate::confine::Tier;
 use crate::process::Process;
 
+/// How long a backend may take to complete an attach that it has reported.
+const ATTACH_PATIENCE: Duration = Duration::from_secs(15);
 const SWEEP_PERIOD: Duration = Duration::from_millis(500);
 
 pub(super) struct Targets {
@@ -26,8 +28,8 @@ struct Opened {
     lifetime: Duration,
     /// Alive while the approved call is.
     call: std::sync::Weak<()>,
-    /// The call reported an attach, which a backend may complete later.
-    awaits_tracer: bool,
+    /// Until then, an attach that the call reported may still come.
+    awaits_tracer: Option<Instant>,
 }
 
 /// Keeps the targets of one call open until it ends.
@@ -36,8 +38,9 @@ pub(super) struct Hold(Arc<()>);
 impl Opened {
     /// Whether its purpose is over. `detached` says that a call has just reported a detach.
     fn is_done(&mut self, traced: bool, detached: bool) -> bool {
-        self.awaits_tracer &= !traced && !detached;
-        self.call.strong_count() == 0 && !traced && !self.awaits_tracer
+        self.awaits_tracer
+            .take_if(|until| traced || detached || *until <= Instant::now());
+        self.call.strong_count() == 0 && !traced && self.awaits_tracer.is_none()
     }
 }
 
@@ -87,7 +90,7 @@ impl Targets {
                 since: Instant::now(),
                 lifetime,
                 call: Arc::downgrade(&hold.0),
-                awaits_tracer: false,
+                awaits_tracer: None,
             });
             self.any_open.notify_one();
             let allowed = domain.allow(process, outsider.started, rights, Some(lifetime));
@@ -98,9 +101,13 @@ impl Targets {
 
     /// Closes what a call that has ended leaves without a debugger.
     pub async fn after_call(&self, hold: Option<Hold>, attached: bool, detached: bool) {
-        if let Some(Hold(call)) = hold {
-            for opened in lock(&self.open).iter_mut() {
-                opened.awaits_tracer |= attached && opened.call.ptr_eq(&Arc::downgrade(&call));
+        if let Some(Hold(call)) = hold.filter(|_| attached) {
+            let call = Arc::downgrade(&call);
+            for opened in lock(&self.open)
+                .iter_mut()
+                .filter(|opened| opened.call.ptr_eq(&call))
+            {
+                opened.awaits_tracer = Some(Instant::now() + ATTACH_PATIENCE);
             }
         }
         self.sweep(detached).await;
@@ -158,7 +165,7 @@ fn is_traced(pid: u32) -> Option<bool> {
 mod tests {
     use super::*;
 
-    fn opened(call: &Arc<()>, awaits_tracer: bool) -> Opened {
+    fn opened(call: &Arc<()>, awaits_tracer: Option<Instant>) -> Opened {
         let (pid, name, uid) = (7, String::new(), 0);
         Opened {
             process: Process { pid, name, uid },
@@ -172,7 +179,7 @@ mod tests {
     #[test]
     fn stays_open_during_its_call_and_closes_if_that_attached_nothing() {
         let call = Arc::new(());
-        let mut target = opened(&call, false);
+        let mut target = opened(&call, None);
         assert!(!target.is_done(false, true));
         drop(call);
         assert!(target.is_done(false, false));
@@ -180,7 +187,10 @@ mod tests {
 
     #[test]
     fn outlives_a_detach_from_another_process_but_not_its_own_tracer() {
-        let mut target = opened(&Arc::new(()), true);
+        let mut overdue = opened(&Arc::new(()), Some(Instant::now()));
+        assert!(overdue.is_done(false, false));
+        let later = Instant::now() + Duration::from_secs(3600);
+        let mut target = opened(&Arc::new(()), Some(later));
         assert!(!target.is_done(false, false), "the attach may still come");
         assert!(!target.is_done(true, true));
         assert!(target.is_done(false, false));

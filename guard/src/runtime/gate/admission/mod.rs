@@ -25,6 +25,8 @@ pub struct Admitted {
     /// The `seq` of its record.
     call: u64,
     since: Instant,
+    /// Whether kernel denials are put down to it.
+    drives_backend: bool,
     /// `None` once it has ended.
     permit: Option<Permit>,
     effects: Effects,
@@ -71,7 +73,9 @@ impl Gate {
 
     /// Ends a call. The text, if any, tells the agent what the kernel denied meanwhile.
     pub async fn finish(&self, mut admitted: Admitted, outcome: Outcome) -> Option<String> {
-        self.supervisor.catch_up().await;
+        if admitted.drives_backend {
+            self.supervisor.catch_up().await;
+        }
         let denied = admitted.end(outcome);
         let Effects {
             attaches,
@@ -82,7 +86,7 @@ impl Gate {
             let attached = attaches && outcome == Outcome::Ok;
             Box::pin(self.targets.after_call(hold, attached, detaches)).await;
         }
-        let advice = if denied.is_some() && self.supervisor.is_frozen() {
+        let advice = if denied.is_some() && self.supervisor.has_tripped() {
             FROZEN
         } else {
             "The backend may touch only its own processes and the targets that the operator allows."
@@ -217,13 +221,15 @@ impl<'a> Case<'a> {
             claim.spend();
         }
         // Other requests, a subscription for one, can stay open without driving a debugger.
-        if !matches!(self.request.kind, Kind::Method | Kind::Reverse) {
+        let drives_backend = !matches!(self.request.kind, Kind::Method | Kind::Reverse);
+        if drives_backend {
             supervisor.begin_call(call);
         }
         Ok(Admitted {
             supervisor: supervisor.clone(),
             call,
             since: Instant::now(),
+            drives_backend,
             permit: Some(passed.permit),
             effects: passed.effects,
         })
@@ -253,7 +259,7 @@ impl<'a> Case<'a> {
             supervisor, pins, ..
         } = self.gate;
         let clearance = engine::decide(policy, &self.request)?;
-        if supervisor.is_frozen() {
+        if supervisor.has_tripped() {
             return Err(refusal("(tripwire)", FROZEN));
         }
         if self.request.kind == Kind::Tool

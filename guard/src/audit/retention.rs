@@ -1,0 +1,33 @@
+//! When closed segments are deleted.
+
+use std::time::Duration;
+
+const DEFAULT_AGE: Duration = Duration::from_secs(90 * 24 * 3600);
+const DEFAULT_MIB: u64 = 4096;
+
+#[derive(Clone, Copy, Debug, Default, clap::Args)]
+pub struct Retention {
+    /// Delete log files that were closed longer ago than this [default: 90d]
+    #[arg(long, env = "GUARD_LOG_MAX_AGE", value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub(super) log_max_age: Option<Duration>,
+    /// Delete the oldest closed log files beyond so many MiB in all [default: 4096]
+    #[arg(long, env = "GUARD_LOG_MAX_MIB", value_name = "MIB")]
+    pub(super) log_max_mib: Option<u64>,
+}
+
+impl Retention {
+    pub const DEFAULT: Self = Self {
+        log_max_age: None,
+        log_max_mib: None,
+    };
+    pub const FOREVER: Self = Self {
+        log_max_age: Some(Duration::MAX),
+        log_max_mib: Some(u64::MAX),
+    };
+
+    /// `bytes` counts the segment and all newer ones that are closed.
+    pub(super) fn keeps(self, age: Duration, bytes: u64) -> bool {
+        age <= self.log_max_age.unwrap_or(DEFAULT_AGE)
+            && bytes.div_ceil(1 << 20) <= self.log_max_mib.unwrap_or(DEFAULT_MIB)
+    }
+}
