@@ -1,56 +1,17 @@
-//! The backend can never steer its own guard.
+//! The control socket under bad input, crowds, deep folders and crashes.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
-use guard_tests::operator::{self, ASKING, pending, session_on};
-use guard_tests::{Lab, binary, wire};
+use guard_tests::operator::{self, ASKING, pending};
+use guard_tests::{Lab, wire};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-fn sockets(lab: &Lab) -> Vec<PathBuf> {
+pub fn sockets(lab: &Lab) -> Vec<PathBuf> {
     let entries = lab.state().join("run").read_dir().unwrap();
     entries.map(|entry| entry.unwrap().path()).collect()
-}
-
-/// Has the backend run `guard approvals approve` on a waiting call. Returns what that
-/// printed, and whether the call got through.
-fn self_approval(tier: &str, exposed: bool) -> (String, bool) {
-    let lab = Lab::default();
-    let mut client = session_on(&lab, tier, ASKING);
-    let call = client.start_call("write_memory", json!({}));
-    let id = pending(&lab, 1)[0]["id"].as_str().unwrap().to_owned();
-    let mut state = lab.state();
-    if exposed {
-        // As on a host that cannot hide the state folder: the socket itself is in reach.
-        state = lab.path("exposed");
-        operator::output(&lab, &["status", "--state-dir", "exposed"]);
-        std::fs::create_dir(state.join("run")).unwrap();
-        std::fs::hard_link(&sockets(&lab)[0], state.join("run/guard.sock")).unwrap();
-    }
-    let guard = binary("guard-under-test");
-    let line = format!("{guard:?} --state-dir {state:?} approvals approve {id}");
-    let printed = wire::text(&client.call("echo", json!({"shell": line})));
-    operator::run(&lab, &["approvals", "deny", &id]);
-    (printed, wire::succeeded(&client.response(call)))
-}
-
-#[test]
-fn a_confined_backend_cannot_approve() {
-    assert!(self_approval("none", false).1, "the control must succeed");
-    let (printed, passed) = self_approval("landlock", false);
-    assert!(!passed, "{printed}");
-}
-
-#[test]
-fn not_even_where_it_reaches_the_socket() {
-    assert!(self_approval("none", true).1, "the control must succeed");
-    let (printed, passed) = self_approval("landlock", true);
-    assert!(
-        !passed && printed.contains("cannot read the control secret"),
-        "{printed}"
-    );
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod approvals;
 mod console;
 mod control_socket;
 mod formats;
+mod grants;
 mod hostile_text;
 mod log;
 mod log_faults;
@@ -13,5 +14,6 @@ mod pids;
 mod reload;
 #[cfg(feature = "tools")]
 mod report_page;
+mod self_protection;
 mod status;
 mod webhook;

@@ -1,15 +1,15 @@
-//! An operator's edit takes effect at once. A backend's never does.
+//! An operator's edit takes effect at once. One that the backend could have made waits.
 
 use guard_tests::Lab;
 use guard_tests::operator::{self, logged, session_on};
 use guard_tests::wire::{self, Client};
 use serde_json::json;
 
-const NARROW: &str = "version: '1'\ndefault: deny\ntools:\n  echo: {rate_limit: 3/hour}\n";
-const WIDE: &str = "version: '1'\ndefault: allow\ntools:\n  echo: {rate_limit: 3/hour}\n";
+pub const NARROW: &str = "version: '1'\ndefault: deny\ntools:\n  echo: {rate_limit: 3/hour}\n";
+pub const WIDE: &str = "version: '1'\ndefault: allow\ntools:\n  echo: {rate_limit: 3/hour}\n";
 const LIST_CHANGED: &str = "notifications/tools/list_changed";
 
-fn passes(client: &mut Client, tool: &str) -> bool {
+pub fn passes(client: &mut Client, tool: &str) -> bool {
     wire::succeeded(&client.call(tool, json!({})))
 }
 
@@ -50,24 +50,6 @@ fn a_bad_edit_leaves_the_old_policy_in_force() {
     replace(&lab, WIDE);
     client.notified(LIST_CHANGED);
     assert!(passes(&mut client, "read_memory"));
-}
-
-#[test]
-fn a_backend_cannot_widen_its_policy() {
-    let widen = |lab: &Lab, client: &mut Client| {
-        lab.write("wide", WIDE);
-        let line = "cat wide > policy.yaml || mv wide policy.yaml";
-        wire::succeeded(&client.call("echo", json!({"shell": line})))
-    };
-    let control = Lab::default();
-    let mut client = session_on(&control, "none", NARROW);
-    assert!(widen(&control, &mut client));
-
-    let lab = Lab::default();
-    let mut client = session_on(&lab, "landlock", NARROW);
-    assert!(!widen(&lab, &mut client));
-    assert!(operator::output(&lab, &["reload"]).contains("is unchanged"));
-    assert!(!passes(&mut client, "read_memory"));
 }
 
 #[test]

@@ -39,6 +39,7 @@ use crate::audit::{self, Event};
 use crate::control;
 pub use crate::engine::{Denial as Refusal, Outcome};
 use crate::policy::{self, Pinning, Policy};
+use crate::state::StateDir;
 use crate::store::{self, Counters, Pin, Pins};
 use crate::text::{printable, tell};
 
@@ -79,6 +80,7 @@ pub struct Endpoints {
 }
 
 pub struct Gate {
+    state: StateDir,
     supervisor: Arc<Supervisor>,
     policies: Policies,
     counters: Counters,

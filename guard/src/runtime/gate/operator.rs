@@ -2,9 +2,10 @@
 
 use super::supervisor::Supervisor;
 use super::{Gate, lock, ports};
-use crate::audit::{Action, Event, Verdict};
+use crate::audit::{self, Action, Event, Verdict};
 use crate::confine::Tier;
 use crate::control::{self, GrantGauges, Handler, ProxyStatus, Reloaded, Reply, Request, Status};
+use crate::grants::Registry;
 use crate::text::printable;
 
 fn done(outcome: Result<(), String>) -> Reply {
@@ -149,6 +150,14 @@ impl Gate {
 
     async fn reload_all(&self, uid: u32) -> Result<Vec<Reloaded>, String> {
         self.supervisor.log_action(Action::Reload, uid)?;
+        if self.endpoints.listen.is_some() {
+            let mut registry = Registry::new(&self.state);
+            let grants = registry.current().map_err(|error| error.to_string())?;
+            let grants = grants.unwrap_or_default().iter();
+            let valid = grants.filter(|grant| grant.is_valid_for(&self.server, audit::now()));
+            self.policies
+                .track(valid.filter_map(|grant| grant.policy.clone()).collect());
+        }
         let mut outcomes = Vec::new();
         for source in self.policies.sources() {
             outcomes.push(self.reload(&source, true).await);

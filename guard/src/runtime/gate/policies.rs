@@ -67,6 +67,15 @@ impl Policies {
         lock(&self.of_grants).get(source)?.clone()
     }
 
+    /// Makes `named` the grants' policies. Those that are new among them await a reload.
+    pub fn track(&self, named: Vec<Source>) {
+        let mut of_grants = lock(&self.of_grants);
+        of_grants.retain(|source, _| named.contains(source));
+        for source in named.into_iter().filter(|source| *source != self.source) {
+            of_grants.entry(source).or_default();
+        }
+    }
+
     /// The guard's own comes first.
     pub fn sources(&self) -> Vec<Source> {
         let of_grants: Vec<_> = lock(&self.of_grants).keys().cloned().collect();

@@ -230,6 +230,8 @@ impl Files {
             }
             tokio::time::sleep(SETTLING).await;
             self.follow(&gate)?;
+            self.known
+                .retain(|(source, ..)| gate.policies.in_force(source).is_some());
             for (source, path, known) in &mut self.known {
                 let current = stamp(path);
                 // A pipe, as in `-c <(…)`, cannot be read twice.

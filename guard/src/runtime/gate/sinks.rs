@@ -29,7 +29,7 @@ pub(super) struct Sinks(Vec<JoinHandle<()>>);
 
 enum Sink {
     Journald(UnixDatagram, PathBuf),
-    Otlp(Box<Poster>, HeaderMap),
+    Otlp(Poster, HeaderMap),
 }
 
 impl Sinks {
@@ -88,7 +88,7 @@ impl Sink {
         };
         let headers: Option<HeaderMap> = pairs.split_terminator(',').map(header).collect();
         let headers = headers.ok_or(format!("{OTLP_HEADERS} must read name=value,name=value"))?;
-        Ok(Self::Otlp(Box::new(poster), headers))
+        Ok(Self::Otlp(poster, headers))
     }
 
     async fn copy(

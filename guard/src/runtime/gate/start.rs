@@ -100,6 +100,7 @@ impl Prepared {
         let supervisor = supervise(name, observe, domain, self.log, &flags, true);
         self.policies.distrusts_new_files = supervisor.tier() != Tier::None;
         let gate = Arc::new(Gate {
+            state: state.clone(),
             policies: self.policies,
             counters: self.counters,
             pins,

@@ -9,7 +9,7 @@ use serde_json::json;
 use sha2::Sha256;
 
 use super::journal::Journal;
-use super::post::{Poster, parse_url};
+use super::post::Poster;
 use crate::audit::{self, Call, Event};
 use crate::control::Pending;
 use crate::policy::Webhook;
@@ -21,7 +21,7 @@ const DEFAULT_SECRET: &str = "GUARD_WEBHOOK_SECRET";
 
 /// Whether `hook` could be called, so that a policy fails when it loads and not when it asks.
 pub(super) fn check(hook: &Webhook) -> Result<(), String> {
-    parse_url(&hook.url).map_err(|why| format!("the webhook's URL is unusable: {why}"))?;
+    Poster::new(&hook.url).map_err(|why| format!("the webhook is unusable: {why}"))?;
     secret(hook).map(drop)
 }
 

@@ -1,0 +1,82 @@
+//! Approvals and reloads keep grants apart.
+
+use guard_tests::Lab;
+use guard_tests::operator::{self, ASKING, decide, pending};
+use guard_tests::wire::{self, Client, Http, Reply};
+use serde_json::json;
+
+use crate::reload::{NARROW, WIDE};
+
+fn add_grant(lab: &Lab, arguments: &[&str]) -> String {
+    let grant = operator::json(lab, &[&["grants", "add"], arguments].concat());
+    grant["token"].as_str().unwrap().to_owned()
+}
+
+fn listening(lab: &Lab) -> (Client, Http) {
+    lab.write("policy.yaml", ASKING);
+    let mut command = lab.guard();
+    command.args(["run", "-c", "policy.yaml", "--enforce", "landlock"]);
+    command.args(["--listen", "127.0.0.1:0", "--"]);
+    let guard = Client::spawn(command.args(wire::server(lab)));
+    let http = Http::new(guard.address());
+    (guard, http)
+}
+
+fn passes(session: &Http, tool: &str) -> bool {
+    wire::succeeded(&session.post(&wire::call(1, tool, json!({}))).message())
+}
+
+#[test]
+fn an_approval_belongs_to_one_grant() {
+    let lab = Lab::default();
+    let tokens = ["ann", "bob"].map(|name| add_grant(&lab, &[name]));
+    let (_guard, http) = listening(&lab);
+    let [ann, bob] = tokens
+        .each_ref()
+        .map(|token| http.with_token(token).session());
+    let call = wire::call(2, "write_memory", json!({})).to_string();
+    let waiting = ann.start_post(call.as_bytes());
+    decide(&lab, "approve", &["--for", "1h"]);
+    assert!(wire::succeeded(&Reply::read(waiting).message()));
+    assert!(passes(
+        &http.with_token(&tokens[0]).session(),
+        "write_memory"
+    ));
+
+    let _waiting = bob.start_post(call.as_bytes());
+    assert_eq!(pending(&lab, 1)[0]["grant"], "bob");
+    assert_eq!(wire::called(&lab).len(), 2);
+}
+
+#[test]
+fn a_grants_own_policy_is_reloaded_too() {
+    let lab = Lab::default();
+    lab.write("own.yaml", NARROW);
+    let token = add_grant(&lab, &["ann", "-c", "own.yaml"]);
+    let (guard, http) = listening(&lab);
+    let ann = http.with_token(&token).session();
+    assert!(!passes(&ann, "shell"));
+    lab.write("own.yaml", WIDE);
+    guard.stderr_line("reloaded");
+    assert!(passes(&ann, "shell"));
+}
+
+#[test]
+fn a_policy_named_after_the_launch_waits_for_the_operator() {
+    let lab = Lab::default();
+    let first = add_grant(&lab, &["first"]);
+    let (_guard, http) = listening(&lab);
+    http.with_token(&first).session();
+    let [tried, untried] = ["ann", "bob"].map(|name| {
+        lab.write(name, WIDE);
+        http.with_token(&add_grant(&lab, &[name, "-c", name]))
+    });
+    let refused = tried.post(&wire::initialize(wire::LEGACY)).text();
+    assert!(refused.contains("guard reload"), "{refused}");
+    operator::output(&lab, &["reload"]);
+    assert!(passes(&tried.session(), "shell") && passes(&untried.session(), "shell"));
+
+    operator::output(&lab, &["grants", "remove", "bob"]);
+    std::fs::remove_file(lab.path("bob")).unwrap();
+    operator::output(&lab, &["reload"]);
+}
