@@ -95,7 +95,7 @@ impl Page {
 
     fn processes(&mut self, members: &[Member], targets: &[Target], unprotected: &[String]) {
         self.rows("processes", words::process_tree(members));
-        self.rows("targets", targets.iter().map(words::target_line));
+        self.rows("targets", targets.iter().map(Target::to_string));
         self.rows("unprotected", unprotected);
     }
 

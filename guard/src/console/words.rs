@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::audit::{clip, inert_json};
-use crate::confine::{DomainReport, Member, Target};
+use crate::confine::{DomainReport, Member};
 use crate::control::{Pending, Status};
 use crate::store::Gauge;
 use crate::text::printable;
@@ -80,23 +80,6 @@ pub fn process_tree(members: &[Member]) -> Vec<String> {
         stack.extend(children.map(|child| (child, depth + 1)));
     }
     lines
-}
-
-pub fn target_line(target: &Target) -> String {
-    let children = if target.children {
-        " and its children"
-    } else {
-        ""
-    };
-    let left = target
-        .seconds_left
-        .map(|seconds| format!(", {} left", span(seconds)));
-    let selects = printable(&target.selects);
-    format!(
-        "{selects}{children}: {}{}",
-        target.rights,
-        left.unwrap_or_default()
-    )
 }
 
 pub fn gauge_line(gauge: &Gauge) -> String {

@@ -23,7 +23,10 @@ fn listening(lab: &Lab) -> (Client, Http) {
 }
 
 fn passes(session: &Http, tool: &str) -> bool {
-    wire::succeeded(&session.post(&wire::call(1, tool, json!({}))).message())
+    let mut reply = session.post(&wire::call(1, tool, json!({})));
+    // A notification may come first on the stream.
+    let response = std::iter::repeat_with(|| reply.message()).find(|message| message["id"] == 1);
+    wire::succeeded(&response.unwrap())
 }
 
 #[test]

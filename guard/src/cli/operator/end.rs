@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use crate::cli::print;
+use anyhow::Context;
+
+use crate::cli::{block_on, print};
+use crate::confine;
 use crate::console::guards_named;
 use crate::control::Request;
 use crate::state::StateDir;
@@ -19,10 +22,10 @@ impl Args {
     pub(super) fn run(self, state: &StateDir) -> anyhow::Result<()> {
         let name = &self.name;
         let guards = guards_named(state, Some(name))?;
-        anyhow::ensure!(
-            !guards.is_empty(),
-            "no guard runs the domain {name}; see `guard status`"
-        );
+        if guards.is_empty() {
+            block_on(async { Ok(confine::end_host_domain(name).await?) })
+                .with_context(|| format!("no guard runs {name}, so the daemon was asked"))?;
+        }
         for (peer, _) in &guards {
             peer.order(&Request::End)?;
         }

@@ -1,6 +1,9 @@
 //! `guard resume`
 
-use crate::cli::print;
+use anyhow::Context;
+
+use crate::cli::{block_on, print};
+use crate::confine;
 use crate::console::guards_named;
 use crate::control::Request;
 use crate::state::StateDir;
@@ -15,10 +18,10 @@ impl Args {
     pub(super) fn run(self, state: &StateDir) -> anyhow::Result<()> {
         let name = &self.name;
         let guards = guards_named(state, Some(name))?;
-        anyhow::ensure!(
-            !guards.is_empty(),
-            "no guard runs the domain {name}; see `guard status`"
-        );
+        if guards.is_empty() {
+            block_on(async { Ok(confine::resume_host_domain(name).await?) })
+                .with_context(|| format!("no guard runs {name}, so the daemon was asked"))?;
+        }
         for (peer, _) in guards {
             peer.order(&Request::Resume)?;
         }

@@ -136,7 +136,7 @@ fn allowances(overview: &Overview) -> Vec<Line<'static>> {
         }
     };
     let targets = |targets: &[Target]| {
-        let line = |target| Line::from(format!("  {}", words::target_line(target))).cyan();
+        let line = |target| Line::from(format!("  {target}")).cyan();
         targets.iter().map(line).collect()
     };
     for guard in &overview.guards {

@@ -10,7 +10,7 @@ use super::flights::Flights;
 use super::journal::Journal;
 use super::sinks::Sinks;
 use super::{Error, lock};
-use crate::audit::{self, Action, Event, KernelDenial, Link, Loss};
+use crate::audit::{self, Action, Event, KernelDenial};
 use crate::confine::{Domain, KernelEvent, Tier};
 use crate::control;
 use crate::text::{printable, tell};
@@ -206,37 +206,22 @@ impl Supervisor {
     }
 
     async fn handle(&self, event: KernelEvent) {
-        let mut trips = false;
-        self.journal.record(&match event {
-            KernelEvent::Denial(denial) => {
-                trips = lock(&self.tripwire).count(&denial);
-                let (link, calls) = match &self.flights {
-                    Some(flights) => lock(flights).link(&denial),
-                    None => (Link::NoProxy, Vec::new()),
-                };
-                Event::Kernel {
-                    denial,
-                    link,
-                    calls,
+        let (mut record, mut trips) = (event.into_record(), false);
+        match &mut record {
+            Event::Kernel {
+                denial,
+                link,
+                calls,
+            } => {
+                trips = lock(&self.tripwire).count(denial);
+                if let Some(flights) = &self.flights {
+                    (*link, *calls) = lock(flights).link(denial);
                 }
             }
-            KernelEvent::Lost(count) => Event::Lost {
-                what: Loss::Kernel,
-                count,
-            },
-            KernelEvent::TargetClosed { target, outcome } => {
-                Event::TargetClosed { target, outcome }
-            }
-            KernelEvent::Operator {
-                action,
-                uid,
-                subject,
-            } => Event::operator(action, uid, subject),
-            KernelEvent::Notice(text) => {
-                tell(printable(&text));
-                Event::Notice { text }
-            }
-        });
+            Event::Notice { text } => tell(printable(text)),
+            _ => {}
+        }
+        self.journal.record(&record);
         if let Some(domain) = self.domain.clone().filter(|_| trips) {
             // In a task of its own: the call that got here may be cancelled.
             let _ = tokio::spawn(self.freezing(domain)).await;
