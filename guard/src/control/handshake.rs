@@ -8,7 +8,7 @@ use subtle::ConstantTimeEq;
 
 use super::{Error, Request, VERSION};
 
-pub(super) type Secret = [u8; 32];
+pub type Secret = [u8; 32];
 pub(super) const SECRET_NAME: &str = "guard-control";
 
 #[derive(Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub(super) struct Challenge {
 
 /// The secret itself never crosses a socket, which a backend might have planted.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Signed {
+pub struct Signed {
     v: u32,
     proof: String,
     request: Box<RawValue>,

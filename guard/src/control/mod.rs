@@ -16,6 +16,8 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
 pub use client::{Peer, peers};
+#[cfg(any(test, feature = "internals"))]
+pub use handshake::Signed;
 pub use messages::{GrantGauges, Pending, Port, ProxyStatus, Reloaded, Reply, Request, Status};
 pub use server::{Handler, Server};
 
