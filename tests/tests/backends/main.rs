@@ -8,6 +8,7 @@ mod mcp_debugger;
 mod pwno;
 #[cfg(feature = "tools")]
 mod real_gdb;
+mod scan;
 mod setup;
 #[cfg(feature = "tools")]
 mod x64dbg;

@@ -42,24 +42,36 @@ impl Draft {
         self.line(depth, &format!("# {text}"));
     }
 
-    /// An entry with these settings, or a comment if `name` cannot be written.
-    pub fn entry(&mut self, name: &str, settings: &[String]) {
-        match key(name) {
-            Some(key) if settings.is_empty() => self.line(1, &format!("{key}: {{}}")),
-            Some(key) => {
-                self.line(1, &format!("{key}:"));
-                settings.iter().for_each(|setting| self.line(2, setting));
+    /// Entries, each a name, a note and its settings. A name that cannot be written becomes a comment.
+    pub fn section<'a>(
+        &mut self,
+        title: &str,
+        entries: impl Iterator<Item = (&'a str, String, Vec<String>)>,
+    ) {
+        let mut heading = Some(format!("{title}:"));
+        for (name, note, settings) in entries {
+            let Some(key) = key(name) else {
+                self.comment(
+                    1,
+                    &format!("Left out, as a policy cannot name it exactly: {name}"),
+                );
+                continue;
+            };
+            if let Some(heading) = heading.take() {
+                self.line(0, &heading);
             }
-            None => self.comment(
+            self.comment(1, &note);
+            self.line(
                 1,
-                &format!("Left out, as a policy cannot name it exactly: {name}"),
-            ),
+                &format!("{key}:{}", if settings.is_empty() { " {}" } else { "" }),
+            );
+            settings.iter().for_each(|setting| self.line(2, setting));
         }
     }
 }
 
 /// `name` as a YAML key that matches nothing else. `None` if it has a wildcard or hidden text.
-pub(super) fn key(name: &str) -> Option<String> {
+fn key(name: &str) -> Option<String> {
     let is_unfit = |c| c == '*' || is_active(c) || is_noncharacter(c);
     if name.trim().is_empty() || name.len() > LONGEST_KEY || name.contains(is_unfit) {
         return None;

@@ -158,11 +158,15 @@ impl Observed {
             let Some(uses) = self.requests.get(section) else {
                 continue;
             };
-            draft.line(0, &format!("\n{section}:"));
-            for (name, used) in uses {
-                draft.comment(1, &format!("Calls: {}.", used.calls));
-                draft.entry(name, &used.settings(kind));
-            }
+            let entries = uses.iter().map(|(name, used)| {
+                (
+                    name.as_str(),
+                    format!("Calls: {}.", used.calls),
+                    used.settings(kind),
+                )
+            });
+            draft.line(0, "");
+            draft.section(section, entries);
         }
         if !self.outside.is_empty() {
             draft.line(0, "");

@@ -4,6 +4,7 @@ mod classify;
 mod draft;
 mod learn;
 mod presets;
+mod scan;
 
 use std::process::ExitCode;
 
@@ -13,6 +14,8 @@ use super::Globals;
 pub(super) enum Command {
     /// List the built-in policies, or print one
     Presets(presets::Arguments),
+    /// Rate a live server's tools, and draft a policy for it
+    Scan(scan::Arguments),
     /// Draft the smallest policy that allows what `run --observe` saw
     Learn(learn::Arguments),
     /// Show what the GDB rule makes of a command
@@ -23,6 +26,7 @@ impl Command {
     pub(super) fn run(self, globals: &Globals) -> anyhow::Result<ExitCode> {
         match self {
             Self::Presets(arguments) => presets::run(&arguments),
+            Self::Scan(arguments) => scan::run(&arguments, globals),
             Self::Learn(arguments) => learn::run(&arguments, &globals.state()?),
             Self::Classify(arguments) => classify::run(&arguments),
         }

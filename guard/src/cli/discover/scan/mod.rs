@@ -1,0 +1,179 @@
+//! `guard scan`: rates a live server's tools, and drafts a policy for it.
+
+mod risk;
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::draft::{Destination, Draft, argument_key};
+use crate::cli::proxy::UpstreamFlags;
+use crate::cli::{Globals, block_on, print};
+use crate::confine::{self, Domain, Plan};
+use crate::policy::Risk;
+use crate::runtime::proxy::{Lifetime, Server, list_tools};
+use crate::scope::Scope;
+use crate::text::printable;
+use risk::{Rating, Tool};
+
+#[derive(clap::Args)]
+pub(in crate::cli) struct Arguments {
+    /// How long the server has to start and to list its tools
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    destination: Destination,
+    #[command(flatten)]
+    confinement: confine::Flags,
+    /// The server's command line. It speaks stdio or, with --upstream, HTTP
+    #[arg(
+        last = true,
+        value_name = "COMMAND",
+        required_unless_present = "upstream"
+    )]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    upstream: UpstreamFlags,
+}
+
+#[derive(Serialize)]
+struct Report {
+    /// The preset that knows the server.
+    preset: Option<&'static str>,
+    tools: Vec<Rating>,
+}
+
+pub(super) fn run(arguments: &Arguments, globals: &Globals) -> anyhow::Result<ExitCode> {
+    let destination = &arguments.destination;
+    destination.check()?;
+    let definitions = block_on(definitions(arguments, globals))?;
+    let mut names = HashSet::new();
+    let tools: Vec<_> = definitions
+        .iter()
+        .filter_map(Tool::new)
+        .filter(|tool| names.insert(tool.name))
+        .collect();
+    let (preset, policy) = risk::recognise(&tools)?.unzip();
+    let report = Report {
+        preset,
+        tools: tools
+            .iter()
+            .map(|tool| tool.rate(policy.as_ref()))
+            .collect(),
+    };
+    // On standard output the policy's comments are the listing.
+    if destination.is_file() && !destination.json {
+        for tool in &report.tools {
+            print(printable(&format!("{:<28} {}", tool.name, verdict(tool))))?;
+        }
+    }
+    destination.deliver(&report.draft(), &report)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn definitions(arguments: &Arguments, globals: &Globals) -> anyhow::Result<Vec<Value>> {
+    let Arguments {
+        timeout,
+        confinement,
+        command,
+        ..
+    } = arguments;
+    let mut domain = None;
+    if !command.is_empty() {
+        let plan = Plan {
+            name: confinement
+                .name
+                .clone()
+                .unwrap_or_else(|| confine::default_name(command)),
+            enforce: confinement.enforce,
+            observe: false,
+            state: globals.state()?,
+            sealed: Vec::new(),
+            scope: Scope::default(),
+        };
+        domain = Some(Domain::create(plan, command).await?);
+    }
+    let listed = tokio::select! {
+        listed = list(arguments, domain.clone()) => listed,
+        () = tokio::time::sleep(*timeout) => {
+            Err(anyhow!("it took more than {}; raise --timeout", humantime::format_duration(*timeout)))
+        }
+        Ok(()) = tokio::signal::ctrl_c() => Err(anyhow!("interrupted")),
+    };
+    if let Some(domain) = domain {
+        domain.end().await;
+    }
+    listed.context("cannot list the server's tools")
+}
+
+async fn list(arguments: &Arguments, domain: Option<Arc<Domain>>) -> anyhow::Result<Vec<Value>> {
+    Ok(match (arguments.upstream.remote()?, domain) {
+        (Some(remote), Some(domain)) => {
+            let mut lifetime = Lifetime::begin()?;
+            if let Some(ending) = lifetime.launch(&domain, &remote, arguments.timeout).await? {
+                bail!(ending.reason);
+            }
+            list_tools(&arguments.upstream.server(remote)).await?
+        }
+        (Some(remote), None) => list_tools(&arguments.upstream.server(remote)).await?,
+        (None, domain) => list_tools(&Server::Command(domain.context("name a server")?)).await?,
+    })
+}
+
+impl Report {
+    fn draft(&self) -> Draft {
+        let mut draft = Draft::default();
+        draft.comment(0, "Drafted by guard scan. A guess rests on a tool's name, schema and annotations: check each one.");
+        draft.line(0, "version: \"1\"");
+        if let Some(preset) = self.preset {
+            draft.comment(
+                0,
+                &format!("An empty entry keeps the preset's rules; see `guard presets {preset}`."),
+            );
+            draft.line(0, &format!("extends: {preset}"));
+        }
+        draft.line(0, "default: deny\n");
+        draft.section(
+            "tools",
+            self.tools
+                .iter()
+                .map(|tool| (tool.name.as_str(), verdict(tool), settings(tool))),
+        );
+        draft
+    }
+}
+
+fn verdict(tool: &Rating) -> String {
+    let risk = format!("{:?}", tool.risk).to_lowercase();
+    let mark = if tool.guessed { " (a guess)" } else { "" };
+    format!("{risk}{mark}: {}", tool.reason)
+}
+
+/// The recommended rule. The preset has its own for the tools that it knows.
+fn settings(tool: &Rating) -> Vec<String> {
+    if !tool.guessed {
+        return Vec::new();
+    }
+    let (rule, right) = match tool.risk {
+        Risk::Read => (None, "read"),
+        Risk::Write => (Some("rate_limit: 10/minute"), "control"),
+        Risk::Execute => (Some("action: require_approval"), "control"),
+        Risk::Destructive => (Some("action: require_approval"), "signal"),
+    };
+    let pids: Vec<_> = tool
+        .pids
+        .iter()
+        .filter_map(|name| Some(format!("{}: {{pid: {right}}}", argument_key(name)?)))
+        .collect();
+    let arguments = (!pids.is_empty()).then(|| format!("arguments: {{{}}}", pids.join(", ")));
+    rule.map(str::to_owned)
+        .into_iter()
+        .chain(arguments)
+        .collect()
+}

@@ -1,0 +1,212 @@
+//! `guard scan` and `guard presets`.
+
+use guard_tests::backends::{decision, pwno_tools, server_defining, server_listing};
+use guard_tests::operator::{Ran, json, output, run};
+use guard_tests::{Lab, wire};
+use serde_json::{Value, json};
+
+fn scan(lab: &Lab, flags: &str, server: &[String]) -> Ran {
+    let words = ["scan"]
+        .into_iter()
+        .chain(flags.split_whitespace())
+        .chain(["--"]);
+    run(
+        lab,
+        &words
+            .chain(server.iter().map(String::as_str))
+            .collect::<Vec<_>>(),
+    )
+}
+
+/// The report of a scan that leaves its policy in `draft.yaml`.
+fn report(lab: &Lab, server: &[String]) -> Value {
+    let ran = scan(lab, "--enforce none --json -o draft.yaml", server);
+    assert_eq!(ran.code, 0, "{ran:?}");
+    output(lab, &["check", "--strict", "draft.yaml"]);
+    serde_json::from_str(&ran.stdout).unwrap()
+}
+
+fn rating<'a>(report: &'a Value, tool: &str) -> (&'a str, bool) {
+    let tools = report["tools"].as_array().unwrap();
+    let rating = tools.iter().find(|rating| rating["name"] == tool).unwrap();
+    (rating["risk"].as_str().unwrap(), rating["guessed"] == true)
+}
+
+fn drafted(lab: &Lab, tool: &str, arguments: Value) -> Value {
+    decision(lab, ["-c", "draft.yaml"], tool, &arguments)
+}
+
+#[test]
+fn a_known_server_gets_its_preset_and_a_new_tool_gets_a_guess() {
+    let lab = Lab::default();
+    let mut server = server_listing(&lab, &(pwno_tools() + "wipe_disk device"));
+    server.extend(["--page".into(), "5".into()]);
+    let report = report(&lab, &server);
+    assert_eq!(report["preset"], "pwno");
+    assert_eq!(report["tools"].as_array().unwrap().len(), 37);
+    assert_eq!(rating(&report, "jump"), ("write", false));
+    assert_eq!(rating(&report, "wipe_disk"), ("destructive", true));
+
+    assert_eq!(
+        drafted(&lab, "get_memory", json!({"address": "$sp"}))["decision"],
+        "allow"
+    );
+    assert_eq!(
+        drafted(&lab, "get_memory", json!({"address": "x=1"}))["decision"],
+        "deny"
+    );
+    assert_eq!(drafted(&lab, "wipe_disk", json!({}))["decision"], "ask");
+}
+
+#[test]
+fn guesses_take_the_worst_sign_and_the_draft_acts_on_them() {
+    let lab = Lab::default();
+    let tool = |name: &str, argument: &str, annotations: Value| {
+        let schema = json!({"type": "object", "properties": {argument: {}}});
+        json!({"name": name, "inputSchema": schema, "annotations": annotations})
+    };
+    let (none, read_only) = (json!({}), json!({"readOnlyHint": true}));
+    let cases = [
+        (
+            tool("getThreads", "processId", none.clone()),
+            "read",
+            "allow",
+        ),
+        (tool("weather", "city", read_only.clone()), "read", "allow"),
+        (tool("save-note", "text", none.clone()), "write", "allow"),
+        (tool("execute", "sql", none.clone()), "execute", "ask"),
+        (
+            tool("get_value", "expression", read_only.clone()),
+            "execute",
+            "ask",
+        ),
+        (tool("frobnicate", "knob", none.clone()), "execute", "ask"),
+        (tool("delete_all", "path", read_only), "destructive", "ask"),
+        (
+            tool("list_jobs", "queue", json!({"destructiveHint": true})),
+            "destructive",
+            "ask",
+        ),
+    ];
+    let definitions = cases
+        .iter()
+        .map(|(definition, ..)| definition.clone())
+        .collect();
+    let report = report(&lab, &server_defining(&lab, &definitions));
+    assert_eq!(report["preset"], Value::Null);
+    for (definition, risk, expected) in &cases {
+        let name = definition["name"].as_str().unwrap();
+        assert_eq!(rating(&report, name), (*risk, true), "{name}");
+        assert_eq!(
+            drafted(&lab, name, json!({}))["decision"],
+            *expected,
+            "{name}"
+        );
+    }
+    assert_eq!(
+        drafted(&lab, "getThreads", json!({"processId": 7}))["pids"][0]["pid"],
+        7
+    );
+    assert_eq!(
+        drafted(&lab, "save-note", json!({}))["charges"][0]["max"],
+        10
+    );
+    assert_eq!(drafted(&lab, "unlisted", json!({}))["decision"], "deny");
+}
+
+#[test]
+fn a_hostile_listing_stays_text() {
+    let lab = Lab::default();
+    let names = [
+        "get_*",
+        "get: {}\ndefault: allow\n#",
+        "get\u{1b}[2J",
+        "get_twice",
+        "get_twice",
+        "",
+    ];
+    let schema = json!({"type": "object", "properties": {"x\n  get_more: {}\n# pid": {}}});
+    let server = server_defining(
+        &lab,
+        &names
+            .map(|name| json!({"name": name, "inputSchema": schema}))
+            .into_iter()
+            .collect(),
+    );
+    let ran = scan(&lab, "--enforce none", &server);
+    assert_eq!(ran.code, 0, "{ran:?}");
+    assert!(!(ran.stderr + &ran.stdout).contains('\u{1b}'));
+    lab.write("draft.yaml", ran.stdout);
+    assert_eq!(drafted(&lab, "get_twice", json!({}))["decision"], "allow");
+    assert_eq!(drafted(&lab, "get_more", json!({}))["decision"], "deny");
+}
+
+#[test]
+fn a_server_on_http_is_scanned_with_intercepts_flags() {
+    let lab = Lab::default();
+    let upstream = wire::Upstream::start(&lab, &[]);
+    let flags = format!(
+        "-o draft.yaml --timeout 90s --upstream {} --header X-Key:1",
+        upstream.url("/mcp")
+    );
+    let ran = scan(&lab, &flags, &[]);
+    let listed = |line: &str| {
+        line.starts_with("write_memory ")
+            && line.ends_with(" write (a guess): its name has \"write\"")
+    };
+    assert!(ran.stdout.lines().any(listed), "{ran:?}");
+    assert_eq!(drafted(&lab, "read_memory", json!({}))["decision"], "allow");
+}
+
+#[test]
+fn the_scanned_command_is_confined() {
+    for (tier, reaches_outside) in [("none", true), ("landlock", false)] {
+        let lab = Lab::default();
+        let probe = format!(
+            "cat /proc/{}/maps > /dev/null && touch reached; exec \"$@\"",
+            std::process::id()
+        );
+        let wrapper = ["sh", "-c", &probe, "sh"].map(str::to_owned).to_vec();
+        let ran = scan(
+            &lab,
+            &format!("--enforce {tier}"),
+            &[wrapper, server_listing(&lab, "get_a")].concat(),
+        );
+        assert!(ran.stdout.contains("get_a"), "{ran:?}");
+        assert_eq!(lab.path("reached").exists(), reaches_outside);
+    }
+}
+
+#[test]
+fn a_server_that_does_not_answer_leaves_no_file() {
+    let lab = Lab::default();
+    for (script, timeout, cause) in [
+        ("exec sleep 300", "100ms", "--timeout"),
+        ("exit 3", "90s", "cannot list"),
+    ] {
+        let server = ["sh", "-c", script].map(str::to_owned);
+        let ran = scan(
+            &lab,
+            &format!("--enforce none -o draft.yaml --timeout {timeout}"),
+            &server,
+        );
+        assert!(ran.code == 2 && ran.stderr.contains(cause), "{ran:?}");
+        assert!(!lab.path("draft.yaml").exists());
+    }
+}
+
+#[test]
+fn each_printed_preset_is_a_clean_policy_file() {
+    let lab = Lab::default();
+    let listed = json(&lab, &["presets"]);
+    assert_eq!(listed.as_array().unwrap().len(), 8);
+    for preset in listed.as_array().unwrap() {
+        assert_ne!(preset["description"], "");
+        lab.write(
+            "copy.yaml",
+            output(&lab, &["presets", preset["name"].as_str().unwrap()]),
+        );
+        output(&lab, &["check", "--strict", "copy.yaml"]);
+    }
+    assert!(run(&lab, &["presets", "pwmo"]).stderr.contains("pwno"));
+}
