@@ -47,7 +47,7 @@ pub enum Problem {
     Sse,
     #[error(
         "its `{0}` would have to move to the guard's command line, which other users can read; \
-         serve it with `guard run --listen` and give the client a grant instead"
+         write the entry by hand, as `guard run --upstream URL --header @FILE`"
     )]
     Credentials(String),
     #[error("its layout is one that cannot be edited safely; edit it by hand")]

@@ -280,6 +280,11 @@ fn what_cannot_be_wrapped_is_refused_with_the_cause_and_left_alone() {
             "pwno",
             "SSE",
         ),
+        (
+            r#""dbg": {"command": "docker", "args": ["run", "-i", "s"]}"#,
+            "pwno",
+            "guard adopt",
+        ),
         (r#""dbg": {"command": "s"}"#, "pwmo", "pwno"),
     ] {
         let lab = Lab::default();

@@ -199,3 +199,47 @@ impl Use {
         settings
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::process::Process;
+
+    #[test]
+    fn the_limit_is_the_busiest_minute_and_not_the_total() {
+        let mut observed = Observed::default();
+        for second in [0, 50, 100, 105, 110, 500] {
+            let call = serde_json::json!({
+                "kind": "tool", "name": "step", "grant": "g", "session": "s", "decision": "observe",
+                "arguments": {"names": [], "digest": ""},
+            });
+            let time = SystemTime::UNIX_EPOCH + Duration::from_secs(second);
+            observed.note_call(serde_json::from_value(call).unwrap(), time);
+        }
+        let used = &observed.requests["tools"]["step"];
+        assert_eq!((used.calls, used.busiest_minute), (6, 4));
+    }
+
+    #[test]
+    fn a_touched_process_is_named_and_a_glance_is_not() {
+        let process = |name: &str, pid| Process {
+            pid,
+            name: name.into(),
+            uid: 0,
+        };
+        let mut observed = Observed::default();
+        for (target, passive) in [(process("web", 7), false), (process("init", 1), true)] {
+            observed.note_denial(KernelDenial {
+                actor: process("gdb", 9),
+                operation: "ptrace".into(),
+                target: Some(target),
+                detail: None,
+                count: 1,
+                passive,
+                enforced: false,
+                time_us: 0,
+            });
+        }
+        assert_eq!(observed.outside.keys().collect::<Vec<_>>(), ["web (PID 7)"]);
+    }
+}

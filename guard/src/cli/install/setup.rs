@@ -165,8 +165,11 @@ fn wrapper(arguments: &Arguments, globals: &Globals, server: &str) -> anyhow::Re
     };
     policy::load(&source)?;
     let confine::Flags { enforce, name } = &arguments.confinement;
-    let name = confine::default_name(&[name.as_deref().unwrap_or(server).into()]);
-    flags.extend(["--name".to_owned(), name.trim_start_matches('-').to_owned()]);
+    let name = name
+        .clone()
+        .unwrap_or_else(|| confine::default_name(&[server.trim_start_matches('-').into()]));
+    confine::check_name(&name)?;
+    flags.extend(["--name".to_owned(), name]);
     if *enforce != Enforce::Auto {
         flags.extend(["--enforce".to_owned(), spelling(enforce)]);
     }
@@ -185,7 +188,9 @@ fn check_confinable(server: &Launch, enforce: Enforce) -> anyhow::Result<()> {
             "a server at a URL gets the policy but no confinement, until `guard adopt` takes it under the same name",
         ),
         Launch::Command(_) if enforce == Enforce::None => {}
-        Launch::Command(_) => {}
+        Launch::Command(words) => {
+            confine::check_not_delegated(&words.iter().map(OsString::from).collect::<Vec<_>>())?
+        }
     }
     Ok(())
 }

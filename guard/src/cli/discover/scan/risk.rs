@@ -128,7 +128,8 @@ impl<'a> Tool<'a> {
     }
 }
 
-/// The preset that knows most of `tools`, if it knows more than half of them.
+/// The preset that shares most of its tools with the server, and the server most of its own.
+/// A few shared names prove nothing: many servers have a `read_memory`.
 pub(super) fn recognise(tools: &[Tool]) -> anyhow::Result<Option<(&'static str, Policy)>> {
     let mut best = None;
     let mut most = tools.len() / 2;
@@ -141,7 +142,7 @@ pub(super) fn recognise(tools: &[Tool]) -> anyhow::Result<Option<(&'static str, 
             .iter()
             .filter(|tool| tool.known(&preset).is_some())
             .count();
-        if known > most {
+        if known > most && known > preset.tools.iter().count() / 2 {
             (best, most) = (Some((name, preset)), known);
         }
     }
