@@ -23,24 +23,38 @@ pub struct Actor {
     pub tie: Tie,
 }
 
+/// In place of a domain, for a process that has none.
+///
+/// `None` would leave a register unset, which LLVM may still compare and the verifier refuses.
+pub const OUTSIDE: DomainId = 0;
+
 impl Actor {
     #[inline(always)]
     pub fn current() -> Option<Self> {
+        let actor = Self::current_or_outside();
+        (actor.domain != OUTSIDE).then_some(actor)
+    }
+
+    #[inline(always)]
+    pub fn current_or_outside() -> Self {
         Self::find(Task::current(), sys::current_cgroup_at)
     }
 
     /// `task` must have its type.
     #[inline(always)]
-    pub fn of(task: Task) -> Option<Self> {
+    pub fn of(task: Task) -> Self {
         let cgroup = task.cgroup();
         Self::find(task, |level| cgroup.id_at(level))
     }
 
     #[inline(always)]
-    fn find(task: Task, cgroup_at: impl Fn(u32) -> u64) -> Option<Self> {
-        let tied = |domain, tie| Some(Self { domain, tie });
-        if let Some(domain) = label(task) {
-            return tied(domain, Tie::Member);
+    fn find(task: Task, cgroup_at: impl Fn(u32) -> u64) -> Self {
+        let domain = label(task);
+        if domain != OUTSIDE {
+            return Self {
+                domain,
+                tie: Tie::Member,
+            };
         }
         for level in 1..=DEEPEST_CGROUP {
             let cgroup = cgroup_at(level);
@@ -48,10 +62,16 @@ impl Actor {
                 break;
             }
             if let Some(domain) = CGROUPS.find(&cgroup) {
-                return tied(domain.get(), Tie::Newcomer);
+                return Self {
+                    domain: domain.get(),
+                    tie: Tie::Newcomer,
+                };
             }
         }
-        tied(holding_entry(task)?.domain, Tie::Held)
+        Self {
+            domain: holding_entry(task).domain,
+            tie: Tie::Held,
+        }
     }
 
     /// Whether `other`, which must have its type, is the caller's to touch without an entry.
@@ -59,12 +79,9 @@ impl Actor {
     /// A cgroup does not count here: root outside the domain could move a victim in.
     #[inline(always)]
     pub fn owns(self, other: Task) -> bool {
-        if label(other) == Some(self.domain) || other.pid() == Task::current().pid() {
-            return true;
-        }
-        self.tie == Tie::Held
-            && holding_entry(other)
-                .is_some_and(|theirs| holding_entry(Task::current()) == Some(theirs))
+        label(other) == self.domain
+            || other.pid() == Task::current().pid()
+            || self.tie == Tie::Held && share_a_hold(other)
     }
 
     /// The nearest to [`Self::owns`] for a task without its type, whose label cannot be read.
@@ -79,15 +96,36 @@ impl Actor {
     }
 }
 
-#[inline(always)]
-pub fn label(task: Task) -> Option<DomainId> {
-    let domain = LABELS.of(task.leader())?.get();
-    DOMAINS.find(&domain).map(|_| domain)
+#[inline(never)]
+fn share_a_hold(other: Task) -> bool {
+    let theirs = holding_entry(other);
+    theirs.domain != OUTSIDE && theirs == holding_entry(Task::current())
 }
 
-/// A hold outlasts its entry's expiry: a trace can go on until the daemon has ended it.
 #[inline(always)]
-pub fn holding_entry(task: Task) -> Option<EntryKey> {
-    let entry = HOLDS.of(task.leader())?.get().entry;
-    ENTRIES.find(&entry).map(|_| entry)
+pub fn label(task: Task) -> DomainId {
+    let Some(label) = LABELS.of(task.leader()) else {
+        return OUTSIDE;
+    };
+    let domain = label.get();
+    if DOMAINS.find(&domain).is_some() {
+        domain
+    } else {
+        OUTSIDE
+    }
+}
+
+/// All zero where there is no hold. A hold outlasts its entry's expiry, as a trace can go
+/// on until the daemon has ended it.
+#[inline(always)]
+pub fn holding_entry(task: Task) -> EntryKey {
+    let Some(hold) = HOLDS.of(task.leader()) else {
+        return EntryKey::default();
+    };
+    let entry = hold.get().entry;
+    if ENTRIES.find(&entry).is_some() {
+        entry
+    } else {
+        EntryKey::default()
+    }
 }

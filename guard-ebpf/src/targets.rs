@@ -7,7 +7,7 @@ use guard_common::{
     SealKey, seal,
 };
 
-use crate::actor::{Actor, Tie, holding_entry};
+use crate::actor::{Actor, OUTSIDE, Tie, holding_entry};
 use crate::maps::{DOMAINS, ENTRIES, HOLDS, LEDGERS, MARKS, REACHES, Reach, SEALS};
 use crate::objects::Task;
 use crate::sys::now_ns;
@@ -22,7 +22,7 @@ pub fn find_entry(domain: DomainId, target: Task, needs: Rights, key: &mut Entry
     let file = program.id();
     if target.is_init_or_kernel_thread()
         || seals(domain, &file) & seal::GUARD_PROGRAM != 0
-        || Actor::of(target).is_some_and(|other| other.tie != Tie::Held)
+        || Actor::of(target).tie != Tie::Held
     {
         return false;
     }
@@ -90,8 +90,8 @@ pub fn seals(domain: DomainId, file: &FileId) -> u32 {
 #[inline(always)]
 pub fn hold(target: Task, key: &EntryKey) -> bool {
     match holding_entry(target) {
-        Some(held) if held == *key => true,
-        Some(held) if held.domain != key.domain => false,
+        held if held == *key => true,
+        held if held.domain != OUTSIDE && held.domain != key.domain => false,
         _ => HOLDS.store(
             target.leader(),
             Hold {

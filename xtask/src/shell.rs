@@ -70,19 +70,28 @@ impl Run for Command {
     fn run(&mut self) -> Result<()> {
         let status = self
             .status()
-            .with_context(|| format!("starting {self:?}"))?;
-        ensure!(status.success(), "{self:?} failed: {status}");
+            .with_context(|| format!("starting `{}`", words(self)))?;
+        ensure!(status.success(), "`{}` failed: {status}", words(self));
         Ok(())
     }
 
     fn read(&mut self) -> Result<String> {
         let output = self.stderr(Stdio::inherit()).output();
-        let output = output.with_context(|| format!("starting {self:?}"))?;
+        let output = output.with_context(|| format!("starting `{}`", words(self)))?;
         ensure!(
             output.status.success(),
-            "{self:?} failed: {}",
+            "`{}` failed: {}",
+            words(self),
             output.status
         );
         Ok(String::from_utf8(output.stdout)?)
     }
+}
+
+fn words(command: &Command) -> String {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    words
+        .map(|word| word.to_string_lossy())
+        .collect::<Vec<_>>()
+        .join(" ")
 }

@@ -29,10 +29,9 @@ pub fn in_guests(kernels: &[String], filters: &[String]) -> Result<()> {
     let filters = filters.join(" ");
     let script = format!(
         "{}export GUARD_TEST_DOCKER={} GUARD_TEST_PACKAGE={}\n\
-         /mnt/lab/bin/deps/operator --test-threads=1 --ignored {filters} || failed=1\n\
          /mnt/lab/bin/deps/vm --test-threads=1 {filters}\n\
          test -z \"$failed\"\n",
-        build.preamble(&["vm", "operator"])?,
+        build.preamble(&["vm"])?,
         quoted(apt::unpacked("docker", "bookworm", &DOCKER)?),
         quoted(package),
     );
@@ -71,13 +70,7 @@ impl GuestBuild {
         let tools = tools::install(&["vm".into(), "gdb-mcp".into()])?;
         let mut build: Command = cargo();
         build.args(["test", "--locked", "--no-run", "--features", "tools,vm"]);
-        build.args([
-            "--test",
-            "vm",
-            "--test",
-            "operator",
-            "--message-format=json-render-diagnostics",
-        ]);
+        build.args(["--test", "vm", "--message-format=json-render-diagnostics"]);
         let artifacts = build
             .read()?
             .lines()

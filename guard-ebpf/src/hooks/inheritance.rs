@@ -4,7 +4,7 @@ use aya_log_ebpf::warn;
 use guard_common::{EntryKey, Hold, Marks, Operation};
 
 use super::{hook, pointer};
-use crate::actor::{Actor, Tie, holding_entry};
+use crate::actor::{Actor, OUTSIDE, Tie, holding_entry};
 use crate::maps::{ENTRIES, HOLDS, LABELS, MARKS};
 use crate::objects::{File, Task};
 use crate::sys::{self, Address};
@@ -17,10 +17,8 @@ hook! {
     /// The child has no leader and no cgroup yet, so all is judged by the parent.
     task_alloc(context) {
         let (child, flags) = (pointer(context, 0), context.arg::<u64>(1));
-        let actor = Actor::current();
-        if let Some(actor) = actor
-            && flags & CLONE_INTO_CGROUP != 0
-        {
+        let actor = Actor::current_or_outside();
+        if actor.domain != OUTSIDE && flags & CLONE_INTO_CGROUP != 0 {
             let answer = Denial::new(actor.domain, Operation::CloneIntoCgroup).refuse();
             if answer != ALLOW {
                 return Some(answer);
@@ -30,9 +28,9 @@ hook! {
             return None;
         }
         let tied = match actor {
-            None => true,
-            Some(Actor { tie: Tie::Held, .. }) => pass_on_hold(child),
-            Some(Actor { domain, .. }) => LABELS.store(child, domain),
+            Actor { domain: OUTSIDE, .. } => true,
+            Actor { tie: Tie::Held, .. } => pass_on_hold(child),
+            Actor { domain, .. } => LABELS.store(child, domain),
         };
         if !tied {
             warn!(context, "refused a fork in a domain: no memory for the child's label");
@@ -48,7 +46,13 @@ hook! {
 fn pass_on_hold(child: Address) -> bool {
     let parent = Task::current();
     let covered = parent.is_traced().into();
-    holding_entry(parent).is_none_or(|entry| HOLDS.store(child, Hold { entry, covered }))
+    HOLDS.store(
+        child,
+        Hold {
+            entry: holding_entry(parent),
+            covered,
+        },
+    )
 }
 
 /// A child that gets no marks is merely no target.
@@ -79,14 +83,14 @@ fn pass_on_marks(child: Address) {
 hook! {
     /// The last point at which an exec can fail, and the first at which it is known to be setuid.
     bprm_creds_from_file(context) {
-        let (task, actor) = (Task::current(), Actor::current());
+        let (task, actor) = (Task::current(), Actor::current_or_outside());
         let bit = sys::secure_exec_bit();
         let is_secure = pointer(context, 0).plus(bit / 8).read::<u8>() >> (bit % 8) & 1 != 0;
         let is_privileged = is_secure || File(pointer(context, 1)).inode().is_setuid_or_setgid();
         // The thread that execs becomes the first, so it takes over that one's storage.
         let tied = match actor {
-            None => true,
-            Some(Actor { tie: Tie::Held, domain }) => {
+            Actor { domain: OUTSIDE, .. } => true,
+            Actor { tie: Tie::Held, domain } => {
                 if is_privileged && task.is_traced() {
                     let answer = Denial::new(domain, Operation::PrivilegedExec).refuse();
                     if answer != ALLOW {
@@ -99,7 +103,7 @@ hook! {
                     HOLDS.store(task.0, hold)
                 })
             }
-            Some(Actor { domain, .. }) => LABELS.store(task.0, domain),
+            Actor { domain, .. } => LABELS.store(task.0, domain),
         };
         if !tied {
             warn!(context, "refused an exec in a domain: no memory for its label");

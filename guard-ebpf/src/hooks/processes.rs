@@ -3,7 +3,7 @@
 use guard_common::{EntryKey, Operation, Rights};
 
 use super::{hook, pointer};
-use crate::actor::{Actor, Tie};
+use crate::actor::{Actor, OUTSIDE, Tie};
 use crate::objects::Task;
 use crate::request::{Call, Request};
 use crate::targets::{charge_attach, find_entry, hold, remember_reach};
@@ -40,12 +40,13 @@ hook! {
     /// The caller offers itself to its parent. Either may be the one in a domain.
     ptrace_traceme(context) {
         let (parent, child) = (Task(pointer(context, 0)), Task::current());
-        let (domain, actor, target) = match (Actor::of(parent), Actor::current()) {
-            (Some(tracer), Some(tracee)) if tracer.domain == tracee.domain => return None,
-            (Some(tracer), _) => (tracer.domain, parent, child),
+        let (tracer, tracee) = (Actor::of(parent), Actor::current_or_outside());
+        let (domain, actor, target) = match tracer.domain {
+            same if same == tracee.domain => return None,
             // A debugger of the operator's may run a held target's child.
-            (None, Some(tracee)) if tracee.tie != Tie::Held => (tracee.domain, child, parent),
-            (None, _) => return None,
+            OUTSIDE if tracee.tie == Tie::Held => return None,
+            OUTSIDE => (tracee.domain, child, parent),
+            domain => (domain, parent, child),
         };
         Some(Denial::new(domain, Operation::Traceme).by(actor).on(target).refuse())
     }

@@ -50,7 +50,7 @@ hook! {
         let target = Task(pointer(context, 0));
         let domain = SIGNAL_OWNERS.find(&File::of_owner(pointer(context, 1)).0.0)?.get();
         DOMAINS.find(&domain)?;
-        if label(target) == Some(domain)
+        if label(target) == domain
             || find_entry(domain, target, Rights::SIGNAL, &mut EntryKey::default())
         {
             return None;

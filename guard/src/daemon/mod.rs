@@ -56,7 +56,7 @@ pub struct Options<'a> {
 }
 
 /// Calls `ready` once clients can connect.
-pub async fn run(options: Options<'_>, ready: impl FnOnce()) -> Result<()> {
+pub async fn run(options: Options<'_>, ready: impl FnOnce() -> Result<()>) -> Result<()> {
     ensure!(
         nix::unistd::geteuid().is_root(),
         "the daemon needs root; run `sudo guard daemon`"
@@ -85,7 +85,7 @@ pub async fn run(options: Options<'_>, ready: impl FnOnce()) -> Result<()> {
         host.domains.len()
     ));
     sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
-    ready();
+    ready()?;
 
     let server = Server::new(host);
     let serving = server.run(listener, options.on_demand, || {

@@ -24,15 +24,15 @@ impl Daemon {
             on_demand: self.on_demand,
         };
         if !self.on_demand {
-            return daemon::run(options, || ())
+            return daemon::run(options, || Ok(()))
                 .await
                 .map(|()| ExitCode::SUCCESS);
         }
         // It must outlive the terminal of whoever needed it first.
         nix::unistd::setsid()?;
         let nothing = std::fs::File::options().write(true).open("/dev/null")?;
-        let Err(error) = daemon::run(options, || drop(nix::unistd::dup2_stdout(&nothing))).await
-        else {
+        let ready = || Ok(nix::unistd::dup2_stdout(&nothing)?);
+        let Err(error) = daemon::run(options, ready).await else {
             return Ok(ExitCode::SUCCESS);
         };
         let reason = error.downcast().unwrap_or_else(|other: anyhow::Error| {
