@@ -249,3 +249,22 @@ fn digests_follow_the_arguments_and_the_key_alone() {
     assert_eq!(kept.names, ["a", "b", "token"]);
     assert_eq!(json!(kept.values), json!({"a": 1, "token": "[redacted]"}));
 }
+
+#[test]
+fn a_full_file_is_closed_and_a_deleted_one_replaced() {
+    let bench = Bench::new();
+    let log = bench.log(0);
+    let text = "x".repeat(32 << 20);
+    log.append(&Event::Notice { text }).unwrap();
+    assert_eq!(log.append(&Event::notice("second")).unwrap(), 2);
+    fs::remove_file(&bench.files()[1]).unwrap();
+    log.checkpoint().unwrap();
+    log.append(&Event::notice("third")).unwrap();
+    assert!(
+        fs::read_to_string(&bench.files()[1])
+            .unwrap()
+            .contains("third")
+    );
+    let findings = bench.verify().findings;
+    assert!(matches!(&findings[..], [only] if only.what == "the file was removed"));
+}

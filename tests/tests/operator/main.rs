@@ -7,6 +7,7 @@ mod control_socket;
 mod formats;
 mod grants;
 mod hostile_text;
+mod kernel;
 mod log;
 mod log_faults;
 mod monitoring;
