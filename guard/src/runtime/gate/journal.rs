@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
@@ -80,6 +81,7 @@ impl Journal {
     pub async fn write_deferred_forever(self: Arc<Self>) {
         loop {
             self.has_deferred.notified().await;
+            let_others_run().await;
             self.write_deferred();
         }
     }
@@ -136,4 +138,17 @@ impl Journal {
         }
         written
     }
+}
+
+/// Goes to the back of the run queue. Tokio's `yield_now` would also poll for I/O, a system call.
+async fn let_others_run() {
+    let mut waited = false;
+    std::future::poll_fn(|task| {
+        if std::mem::replace(&mut waited, true) {
+            return Poll::Ready(());
+        }
+        task.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }

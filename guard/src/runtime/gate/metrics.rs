@@ -14,7 +14,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::metrics::info::Info;
+
 use prometheus_client::registry::{Metric, Registry};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -68,7 +68,10 @@ impl Metrics {
             ("observe", observe.to_string()),
             ("release", env!("CARGO_PKG_VERSION").to_owned()),
         ];
-        all.register("domain", "What enforces the domain", Info::new(about));
+        // A gauge, as parsers of the older text format know no type `info`.
+        let info = Family::<_, Gauge>::default();
+        info.get_or_create(&about).set(1);
+        all.register("domain_info", "What enforces the domain", info);
         let decisions = [
             Decision::Allow,
             Decision::Deny,
