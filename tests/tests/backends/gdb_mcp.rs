@@ -35,7 +35,7 @@ fn batch(mut arguments: Value, commands: Value) -> Value {
 }
 
 #[test]
-fn a_program_is_debugged_and_the_caps_fire() {
+fn a_program_is_debugged_and_its_writes_are_capped() {
     let lab = Lab::default();
     let mut session = open(&lab, "gdb-mcp", "landlock");
     assert!(always_refused(&lab, "gdb-mcp", &session.0.tools()).is_empty());
@@ -66,12 +66,24 @@ fn a_program_is_debugged_and_the_caps_fire() {
     for _ in 0..=CAP {
         session.passes("gdb_command", &typed("stepi"));
     }
-    session.assert_capped("pause", CAP, "gdb_command", &typed("interrupt"));
-    session.passes("gdb_command", &typed("kill"));
-    session.assert_capped("detach", CAP, "gdb_command", &typed("detach"));
+}
+
+/// These calls fail at once, and count all the same.
+#[test]
+fn the_other_caps_fire() {
+    let lab = Lab::default();
+    let mut session = open(&lab, "gdb-mcp", "landlock");
+    for (counter, command) in [("pause", "interrupt"), ("detach", "detach")] {
+        session.assert_capped(
+            counter,
+            CAP,
+            "gdb_command",
+            &json!({"session_id": "none", "command": command}),
+        );
+    }
     session.assert_capped(
         "debug_session",
-        CAP - 1,
+        CAP,
         "start_binary",
         &json!({"binary_path": "missing"}),
     );
@@ -107,13 +119,17 @@ fn attaches_are_checked_and_capped() {
     );
     let pid = std::fs::read_to_string(lab.path("pid")).unwrap();
     let attach = format!("attach {}", pid.trim());
-    for _ in 0..CAP {
-        let output = session.passes(
-            "batch_commands",
-            &batch(typed(""), json!([attach, "detach"])),
-        );
-        assert!(output.contains("Attaching to"), "{output}");
-    }
+    let output = session.passes(
+        "batch_commands",
+        &batch(typed(""), json!([attach, "detach"])),
+    );
+    assert!(output.contains("detached"), "{output}");
+    session.assert_capped(
+        "attach",
+        CAP - 1,
+        "gdb_command",
+        &json!({"session_id": "none", "command": attach}),
+    );
     session.assert_capped("attach", 0, "attach_to_pid", &json!({"pid": pid.trim()}));
 }
 

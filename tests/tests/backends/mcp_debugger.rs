@@ -45,7 +45,7 @@ fn wait_for_answer(session: &mut Session, tool: &str, arguments: &Value, text: &
 }
 
 #[test]
-fn a_script_is_debugged_and_the_caps_fire() {
+fn a_script_is_debugged() {
     let lab = Lab::default();
     let script = lab.write("sum.py", "first = 20\nsecond = first + 22\nprint(second)\n");
     let mut session = open(&lab, "mcp-debugger");
@@ -78,17 +78,22 @@ fn a_script_is_debugged_and_the_caps_fire() {
     let output = session.0.request("resources/read", json!({"uri": uri}));
     assert!(wire::succeeded(&output), "{output}");
     session.passes("close_debug_session", &id);
+}
 
-    // The debug session is gone, so these end at once, and no port is connected to.
-    session.assert_capped("pause", CAP, "pause_execution", &id);
-    session.assert_capped("detach", CAP, "detach_from_process", &id);
-    session.assert_capped(
-        "memory_write",
-        CAP,
-        "redefine_classes",
-        &with(json!({"classesDir": "none"})),
-    );
-    session.assert_capped("attach", CAP, "attach_to_process", &id);
+/// There is no such debug session, so these calls fail at once and connect to nothing.
+#[test]
+fn the_caps_fire() {
+    let lab = Lab::default();
+    let mut session = open(&lab, "mcp-debugger");
+    let arguments = json!({"sessionId": "none"});
+    for (counter, tool) in [
+        ("pause", "pause_execution"),
+        ("detach", "detach_from_process"),
+        ("memory_write", "redefine_classes"),
+        ("attach", "attach_to_process"),
+    ] {
+        session.assert_capped(counter, CAP, tool, &arguments);
+    }
     session.assert_capped(
         "attach",
         0,
@@ -97,7 +102,7 @@ fn a_script_is_debugged_and_the_caps_fire() {
     );
     session.assert_capped(
         "debug_session",
-        CAP - 1,
+        CAP,
         "create_debug_session",
         &json!({"language": "mock"}),
     );
@@ -108,9 +113,9 @@ fn the_read_only_preset_reads_a_running_script_and_leaves_it_running() {
     let lab = Lab::default();
     let script = lab.write(
         "waits.py",
-        "import debugpy, os, time\n_, port = debugpy.listen(('127.0.0.1', 0))\n\
+        "import debugpy, os, time\nanswer = 42042\n_, port = debugpy.listen(('127.0.0.1', 0))\n\
          open('new', 'w').write(str(port))\nos.rename('new', 'port')\n\
-         answer = 42042\nfor _ in range(3000):\n    time.sleep(0.1)\n",
+         for _ in range(3000):\n    time.sleep(0.1)\n",
     );
     let mut target = Outsider::start(
         Command::new(python())
@@ -146,7 +151,7 @@ fn the_read_only_preset_reads_a_running_script_and_leaves_it_running() {
         session
             .passes(
                 "get_source_context",
-                &with(json!({"file": script, "line": 5}))
+                &with(json!({"file": script, "line": 2}))
             )
             .contains("answer")
     );
