@@ -29,7 +29,7 @@ pub use line::{inert_json, now};
 pub use reader::{Entry, Reader};
 pub use redact::{clip, redact_text, redact_value};
 pub use retention::Retention;
-pub use verify::{Finding, Verification, verify};
+pub use verify::{Verification, verify};
 pub use writer::Log;
 
 use crate::state::StateDir;

@@ -29,7 +29,7 @@ use tokio::sync::watch;
 pub use admission::Admitted;
 pub use flags::GateFlags;
 pub use ports::port_warnings;
-pub use start::{Options, Prepared, Watched, watch_domain};
+pub use start::{Options, watch_domain};
 
 use self::approvals::Approvals;
 use self::policies::Policies;
