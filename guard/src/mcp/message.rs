@@ -178,7 +178,7 @@ impl Message {
         if self.text(Field::JsonRpc).as_deref() != Some("2.0") {
             return Err(invalid(r#"a message is an object with "jsonrpc": "2.0""#));
         }
-        refuse_twin(self.outline.envelope_twin)?;
+        refuse_twin(self.outline.critical_twin)?;
         let id = self.id_in(Field::Id);
         let bad_id = || invalid("an id is a string of at most 1,024 bytes, or an integer");
         let answers = [Field::Result, Field::Error].map(|field| self.span(field).is_some());
@@ -186,6 +186,9 @@ impl Message {
             let failed = self.has(Field::Error);
             if self.has(Field::Result) == failed && (failed || answers != [true, false]) {
                 return Err(invalid("a message has a method, a result or an error"));
+            }
+            if self.span(Field::Params).is_some() {
+                return Err(invalid("a response has no params"));
             }
             if id.is_none() && (self.has(Field::Id) || !failed) {
                 return Err(bad_id());
@@ -209,8 +212,15 @@ impl Message {
         (self.method, self.role) = (method, role);
         if from == Peer::Client && method != Method::Other {
             refuse_twin(self.outline.inner_twin)?;
-            let checked = self.check_params();
-            checked.map_err(|reason| (reply::INVALID_PARAMS, reason))?;
+            self.check_params().map_err(|reason| {
+                match method.is_legacy_only() && self.is_modern() {
+                    true => (
+                        reply::METHOD_NOT_FOUND,
+                        "this revision has no such method".into(),
+                    ),
+                    false => (reply::INVALID_PARAMS, reason),
+                }
+            })?;
         }
         Ok(())
     }
@@ -407,6 +417,7 @@ mod tests {
                 "a result or an error",
             ),
             (r#""id":1"#.into(), "a result or an error"),
+            (r#""id":1,"result":{},"params":{}"#.into(), "no params"),
         ];
         for (members, reason) in cases {
             let malformed = parse(&members, Peer::Client).unwrap_err();

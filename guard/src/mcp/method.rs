@@ -78,6 +78,11 @@ impl Method {
         REQUEST_FAMILIES.iter().any(|known| folds_to(family, known))
     }
 
+    /// Whether the stateless revision has dropped it.
+    pub fn is_legacy_only(self) -> bool {
+        matches!(self, Self::Subscribe | Self::TaskResult)
+    }
+
     /// Whether the server may answer by asking for input, after which the client asks again.
     pub fn has_rounds(self) -> bool {
         matches!(self, Self::CallTool | Self::GetPrompt | Self::ReadResource)

@@ -9,7 +9,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::Value;
 
-use super::{Field, Message, Method};
+use super::{Field, Message};
 
 pub const REVISION: HeaderName = HeaderName::from_static("mcp-protocol-version");
 const METHOD: HeaderName = HeaderName::from_static("mcp-method");
@@ -100,7 +100,7 @@ pub fn check(message: &Message, marks: &[Mark], headers: &HeaderMap) -> Result<(
 fn mirrored_name(request: &Message) -> Option<Cow<'_, str>> {
     request
         .subject()
-        .filter(|_| request.method() != Method::Subscribe)
+        .filter(|_| !request.method().is_legacy_only())
 }
 
 fn scalar(value: &Value) -> Option<Cow<'_, str>> {

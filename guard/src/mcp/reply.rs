@@ -47,7 +47,7 @@ impl Form {
         } else {
             "."
         };
-        let mut text = format!("{SIGNATURE} Refused by rule {rule}: {reason}{stop}");
+        let mut text = format!("Refused by rule {rule}: {reason}{stop}");
         let mut details = json!({"rule": rule});
         if let Some(retry) = retry {
             let milliseconds = u64::try_from(retry.as_micros().div_ceil(1000)).unwrap_or(u64::MAX);
@@ -55,12 +55,11 @@ impl Form {
             details["retryAfterMs"] = milliseconds.into();
         }
         if self == Self::Error {
-            let error = json!({"code": REFUSED, "message": text, "data": details});
-            return response(Some(id), "error", &error);
+            return error_with(Some(id), REFUSED, &text, details);
         }
         // No `structuredContent`: clients would check it against the tool's output schema.
         let mut result = json!({
-            "content": [{"type": "text", "text": text}],
+            "content": [{"type": "text", "text": format!("{SIGNATURE} {text}")}],
             "isError": true,
             "_meta": {"guard/refusal": details},
         });
@@ -72,7 +71,14 @@ impl Form {
 }
 
 pub fn error(id: Option<&Id>, code: i32, text: &str) -> Bytes {
-    let error = json!({"code": code, "message": format!("{SIGNATURE} {text}")});
+    error_with(id, code, text, Value::Null)
+}
+
+pub fn error_with(id: Option<&Id>, code: i32, text: &str, data: Value) -> Bytes {
+    let mut error = json!({"code": code, "message": format!("{SIGNATURE} {text}")});
+    if !data.is_null() {
+        error["data"] = data;
+    }
     response(id, "error", &error)
 }
 

@@ -144,9 +144,10 @@ pub struct Outline {
     spans: [Option<Span>; FIELDS],
     /// `params.arguments`, if it was asked for.
     pub arguments: Value,
-    /// An envelope key that was written in another case. Some parsers take it for the real one.
-    pub envelope_twin: Option<&'static str>,
-    /// Likewise, under the envelope.
+    /// A key that matters in every message, written in another case. Some parsers take it for
+    /// the real one.
+    pub critical_twin: Option<&'static str>,
+    /// Likewise, for a key that matters only in the requests that are judged.
     pub inner_twin: Option<&'static str>,
 }
 
@@ -155,7 +156,7 @@ impl Outline {
         let mut outline = Box::new(Self {
             spans: [None; FIELDS],
             arguments: Value::Null,
-            envelope_twin: None,
+            critical_twin: None,
             inner_twin: None,
         });
         outline.walk(reader, &ENVELOPE, decode_arguments)?;
@@ -174,8 +175,9 @@ impl Outline {
             let Some((_, field, inner)) = shape.0.iter().find(|(known, ..)| *known == key) else {
                 match shape.0.iter().find(|(known, ..)| folds_to(key, known)) {
                     Some((known, field, _)) if field.is_envelope() => {
-                        self.envelope_twin = Some(known);
+                        self.critical_twin = Some(known);
                     }
+                    Some((known, Field::InputRequests, _)) => self.critical_twin = Some(known),
                     Some((known, ..)) => self.inner_twin = Some(known),
                     None => {}
                 }

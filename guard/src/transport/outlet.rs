@@ -164,6 +164,10 @@ impl Queue {
 }
 
 impl Inbox {
+    pub fn outlet(&self) -> &Outlet {
+        &self.0
+    }
+
     pub async fn next(&mut self) -> Option<Item> {
         poll_fn(|context| self.poll_next(context)).await
     }

@@ -115,7 +115,9 @@ impl Decoder {
         match &*self.field {
             b"event" => self.name = value.into_owned(),
             b"id" if !value.contains('\0') => self.resume.id = Some(value.into_owned()),
-            b"retry" => self.resume.retry_ms = value.parse().ok().or(self.resume.retry_ms),
+            b"retry" if !value.starts_with('+') => {
+                self.resume.retry_ms = value.parse().ok().or(self.resume.retry_ms)
+            }
             _ => {}
         }
         self.field.clear();
@@ -176,7 +178,7 @@ mod tests {
 
     #[test]
     fn every_line_ending_reads_alike_wherever_the_stream_is_cut() {
-        let stream = "\u{feff}data: a\ndata\ndata:  b\n\n: ping\n\nid: 7\nretry: 50\ndata:\n\n\
+        let stream = "\u{feff}data: a\ndata\ndata:  b\n\n: ping\n\nid: 7\nretry: 50\nretry: +5\ndata:\n\n\
                       data: far too long\n\nevent: endpoint\ndata:/m\n\ndata: unfinished\n";
         let primed = Resume {
             id: Some("7".into()),

@@ -17,6 +17,7 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::access::Access;
+use super::replay::Replays;
 use super::respond::{self, Refusal, Response};
 use super::sessions::Sessions;
 use crate::audit::Event;
@@ -35,6 +36,7 @@ const MAX_TURNED_AWAY: usize = 64;
 pub(super) struct Front {
     pub proxy: Arc<Proxy>,
     pub sessions: Arc<Sessions>,
+    pub replays: Arc<Replays>,
     access: Access,
     stopping: CancellationToken,
 }
@@ -49,6 +51,7 @@ pub async fn serve(
     let front = Arc::new(Front {
         proxy: proxy.clone(),
         sessions: Sessions::new(proxy),
+        replays: Arc::default(),
         access: Access::new(settings, local_grant),
         stopping: CancellationToken::new(),
     });
@@ -64,8 +67,13 @@ pub async fn serve(
     let ending = loop {
         tokio::select! {
             ending = &mut ending => break ending,
-            _ = sweeps.tick() => front.sessions.sweep(front.access.still_valid().as_deref()).await,
+            _ = sweeps.tick() => {}
         }
+        front
+            .sessions
+            .sweep(front.access.still_valid().as_deref())
+            .await;
+        front.replays.sweep();
     };
     accepting.abort();
     front.sessions.end_all(&ending.reason).await;

@@ -2,6 +2,7 @@
 
 mod access;
 pub mod http;
+mod replay;
 mod respond;
 mod sessions;
 mod sse;

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use serde_json::Value;
 
 use crate::mcp::{Id, Malformed, reply};
 use crate::runtime::proxy::{Error, sentence};
@@ -41,6 +42,7 @@ pub fn events(body: Body) -> Response {
 pub fn malformed(malformed: &Malformed) -> Response {
     let status = match malformed.code {
         reply::INVALID_PARAMS => StatusCode::OK,
+        reply::METHOD_NOT_FOUND => StatusCode::NOT_FOUND,
         _ => StatusCode::BAD_REQUEST,
     };
     json(
@@ -58,6 +60,7 @@ fn set(headers: &mut HeaderMap, name: HeaderName, value: &'static str) {
 pub struct Refusal {
     pub status: StatusCode,
     pub text: String,
+    pub data: Box<Value>,
     code: i32,
     id: Option<Id>,
 }
@@ -71,6 +74,7 @@ impl Refusal {
         Self {
             status,
             text: text.into(),
+            data: Box::default(),
             code,
             id: None,
         }
@@ -91,7 +95,7 @@ impl Refusal {
     pub fn into_response(self) -> Response {
         let mut response = json(
             self.status,
-            reply::error(self.id.as_ref(), self.code, &self.text),
+            reply::error_with(self.id.as_ref(), self.code, &self.text, *self.data),
         );
         let headers = response.headers_mut();
         match self.status {

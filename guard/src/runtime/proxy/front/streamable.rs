@@ -1,20 +1,28 @@
 //! Clients on Streamable HTTP, with a session or without.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode};
+use serde_json::json;
 use tokio::time::timeout;
 
 use super::http::Front;
 use super::respond::{self, Refusal, Response};
 use super::sessions::{Key, Lease};
-use crate::mcp::{self, BATCHING_REVISION, Field, Malformed, Message, Packet, Peer, mirror, reply};
+use crate::mcp::{
+    self, BATCHING_REVISION, FIRST_MODERN_REVISION, Field, Malformed, Message, Packet, Peer,
+    mirror, reply,
+};
 use crate::runtime::proxy::link::Relay;
 use crate::runtime::proxy::principal::Principal;
 use crate::runtime::proxy::session::ReplyTo;
-use crate::transport::headers::{self, SESSION_ID};
+use crate::transport::headers::{self, LAST_EVENT_ID, SESSION_ID};
 use crate::transport::{Body, Event, Head, Inbox, Item, Outlet};
+
+/// A call that takes longer is answered on a stream, which can be resumed.
+const RESUMABLE_AFTER: Duration = Duration::from_secs(1);
 
 /// How a response begins.
 enum Opening {
@@ -59,7 +67,17 @@ impl Front {
         session
             .submit(Ok(packet), ReplyTo::dedicated(outlet), passed_on)
             .await;
-        let (head, opening) = open(&mut inbox, headers::accepts_events(request)).await;
+        let is_recorded = !self.proxy.relays() && session.revision().is_some();
+        let patience = if is_recorded {
+            RESUMABLE_AFTER
+        } else {
+            Body::KEEP_ALIVE
+        };
+        let (head, opening) = open(
+            &mut inbox,
+            headers::accepts_events(request).then_some(patience),
+        )
+        .await;
 
         let is_open = matches!(opening, Opening::Stream(_)) || session.revision().is_some();
         let new_id = new_id.filter(|_| is_open && session.keeps_sessions());
@@ -67,6 +85,10 @@ impl Front {
         let opening = match (opening, &head) {
             // It was cancelled. A request's response is JSON or a stream, so an empty stream.
             (Opening::Nothing, None) if expects_answer => Opening::Stream(None),
+            (Opening::Stream(first), _) if is_recorded => {
+                inbox = self.replays.record(&session, first, inbox);
+                Opening::Stream(None)
+            }
             (opening, _) => opening,
         };
         let own_status = match &opening {
@@ -116,20 +138,8 @@ impl Front {
             }
             return Ok((lease, None));
         }
-        // An HTTP server makes these checks itself. A stdio server cannot.
         if !self.proxy.relays() {
-            if !is_modern && !claims_modern {
-                return Err(needs_session());
-            }
-            let is_incomplete =
-                |message: &Message| !is_modern || !message.has(Field::ClientCapabilities);
-            if message
-                .is_some_and(|message| message.request_id().is_some() && is_incomplete(message))
-            {
-                let text =
-                    "A stateless request needs protocolVersion and clientCapabilities in _meta.";
-                return Err(Refusal::bad_request(reply::INVALID_PARAMS, text));
-            }
+            check_stateless(request, message)?;
         }
         Ok((self.sessions.stateless(principal).await?, None))
     }
@@ -174,6 +184,12 @@ impl Front {
         }
         let (outlet, mut inbox) = Outlet::open();
         let Some(link) = session.streamable() else {
+            if let Some(last_seen) = headers::text(request, &LAST_EVENT_ID) {
+                let rest = self.replays.resume(&session, last_seen).ok_or_else(|| {
+                    Refusal::bad_request(reply::INVALID_REQUEST, "That stream is no longer kept.")
+                })?;
+                return Ok(respond::events(Body::events(rest, lease)));
+            }
             // The older stream may be one whose client vanished without closing it.
             session.attach(&outlet).iter().for_each(Outlet::close);
             return Ok(respond::events(Body::events(inbox, lease)));
@@ -184,18 +200,20 @@ impl Front {
             method,
             Relay::new(headers::passed_on(request), outlet, reply_to),
         );
-        let (head, opening) = open(&mut inbox, true).await;
+        let (head, opening) = open(&mut inbox, Some(Body::KEEP_ALIVE)).await;
         Ok(compose(head, opening, StatusCode::OK, inbox, lease))
     }
 }
 
 /// Waits until it is clear whether the response is one JSON message or a stream.
-async fn open(inbox: &mut Inbox, may_stream: bool) -> (Option<Box<Head>>, Opening) {
-    let mut head = None;
+/// After `patience` it is a stream. With none, the client takes only JSON.
+async fn open(inbox: &mut Inbox, patience: Option<Duration>) -> (Option<Box<Head>>, Opening) {
+    let (mut head, may_stream) = (None, patience.is_some());
     let opening = loop {
-        match timeout(Body::KEEP_ALIVE, inbox.next()).await {
+        match timeout(patience.unwrap_or(Duration::MAX), inbox.next()).await {
             Ok(Some(Item::Head(given))) => {
-                if head.insert(given).is_stream && may_stream {
+                let streams = head.insert(given).is_stream;
+                if streams && may_stream {
                     break Opening::Stream(None);
                 }
             }
@@ -265,9 +283,25 @@ fn session_key(request: &HeaderMap) -> Option<Key> {
     ))
 }
 
-fn needs_session() -> Refusal {
-    Refusal::bad_request(
-        reply::INVALID_REQUEST,
-        "This needs an Mcp-Session-Id; send initialize first.",
-    )
+/// The checks that an HTTP server makes itself, and a stdio server cannot.
+fn check_stateless(request: &HeaderMap, message: Option<&Message>) -> Result<(), Refusal> {
+    let Some(revision) = revision(request).filter(|revision| mcp::is_modern(revision)) else {
+        let text = "This needs an Mcp-Session-Id; send initialize first.";
+        return Err(Refusal::bad_request(reply::INVALID_REQUEST, text));
+    };
+    let is_incomplete =
+        |message: &Message| !message.is_modern() || !message.has(Field::ClientCapabilities);
+    if message.is_some_and(|message| message.request_id().is_some() && is_incomplete(message)) {
+        let text = "A stateless request needs protocolVersion and clientCapabilities in _meta.";
+        return Err(Refusal::bad_request(reply::INVALID_PARAMS, text));
+    }
+    if revision != FIRST_MODERN_REVISION {
+        let mut refusal = Refusal::bad_request(
+            reply::UNSUPPORTED_REVISION,
+            "This revision is not supported.",
+        );
+        refusal.data = json!({"supported": [FIRST_MODERN_REVISION], "requested": revision}).into();
+        return Err(refusal);
+    }
+    Ok(())
 }

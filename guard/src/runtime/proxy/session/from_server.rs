@@ -84,15 +84,15 @@ impl Session {
     }
 
     pub async fn hear_message(self: &Arc<Self>, message: Message, via: Option<Via>) {
-        if message.request_id().is_some() || message.has(Field::InputRequests) {
+        let stream = if message.request_id().is_some() || message.has(Field::InputRequests) {
             // It asks something of the client, which may need approval.
-            let stream = via.as_ref().map(|via| via.outlet.clone());
-            let stream = stream.or_else(|| self.side());
             let session = self.clone();
-            without_blocking(async move { drop(session.deliver(message, via).await) }).await;
-            return self.wait_for_room(stream).await;
-        }
-        let stream = self.deliver(message, via).await;
+            without_blocking(async move { session.deliver(message, via).await })
+                .await
+                .flatten()
+        } else {
+            self.deliver(message, via).await
+        };
         self.wait_for_room(stream).await;
     }
 
@@ -175,7 +175,7 @@ impl Session {
         Ok(())
     }
 
-    fn observe_notification(&self, message: &Message) {
+    fn observe_notification(self: &Arc<Self>, message: &Message) {
         match message.method() {
             Method::TaskStatus => {
                 if let Some((task, outcome)) =
@@ -188,8 +188,23 @@ impl Session {
                 let id = message.id_in(Field::SubscriptionId);
                 let mut state = self.state();
                 if let Some(request) = id.and_then(|id| state.pending.get_mut(&id)) {
-                    request.hears_list_changes =
+                    let heard_before = request.hears_list_changes;
+                    request.hears_list_changes |=
                         message.token(Field::ToolsListChanged) == Some("true");
+                    // Other sessions watch for reloads from their start.
+                    if self.tenancy == Tenancy::Passing
+                        && request.hears_list_changes
+                        && !heard_before
+                    {
+                        let (stream, announcing) =
+                            (request.outlet().clone(), self.announce_reloads());
+                        tokio::spawn(async move {
+                            tokio::select! {
+                                () = announcing => {}
+                                () = stream.closed() => {}
+                            }
+                        });
+                    }
                 }
             }
             _ => {}

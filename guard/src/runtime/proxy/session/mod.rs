@@ -24,7 +24,7 @@ use super::link::{Link, Streamable};
 use super::principal::Principal;
 use super::{Error, LogLevel, Proxy};
 use crate::engine::Outcome;
-use crate::mcp::{Id, reply};
+use crate::mcp::Id;
 use crate::runtime::gate::Caller;
 use crate::transport::{Outlet, lock};
 
@@ -103,7 +103,7 @@ impl Session {
                 Box::pin(driver.run(own.clone())).await;
                 let _ = own.released.set(());
             });
-            tokio::spawn(session.clone().announce_reloads());
+            tokio::spawn(session.announce_reloads());
         }
         Ok(session)
     }
@@ -172,22 +172,12 @@ impl Session {
         self.link.room().await;
     }
 
-    async fn announce_reloads(self: Arc<Self>) {
-        let mut changes = self.proxy.gate.policy_changes();
+    fn announce_reloads(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+        let (session, mut changes) = (self.clone(), self.proxy.gate.policy_changes());
         changes.mark_unchanged();
-        while let Some(Ok(())) = self.unless_ended(changes.changed()).await {
-            let mut state = self.state();
-            for request in state
-                .pending
-                .values()
-                .filter(|request| request.hears_list_changes)
-            {
-                request
-                    .outlet()
-                    .send(reply::tools_changed(Some(&request.client_id)));
-            }
-            if state.revision.is_some() {
-                state.send_aside(reply::tools_changed(None), false);
+        async move {
+            while let Some(Ok(())) = session.unless_ended(changes.changed()).await {
+                session.state().announce_reload();
             }
         }
     }
@@ -210,9 +200,15 @@ pub fn new_label() -> Result<Arc<str>, Error> {
 }
 
 /// Does `work` now. If it has to wait, as for an approval, it goes on in the background.
-async fn without_blocking(work: impl Future<Output = ()> + Send + 'static) {
+async fn without_blocking<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+) -> Option<T> {
     let mut work = Box::pin(work);
-    if (&mut work).now_or_never().is_none() {
-        let _ = tokio::time::timeout(COURTESY, tokio::spawn(work)).await;
+    match (&mut work).now_or_never() {
+        Some(done) => Some(done),
+        None => tokio::time::timeout(COURTESY, tokio::spawn(work))
+            .await
+            .ok()?
+            .ok(),
     }
 }

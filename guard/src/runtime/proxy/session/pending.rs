@@ -234,6 +234,18 @@ impl Session {
         }
     }
 
+    /// Gives up a request on `stream` that still waits for approval, now that its client has left.
+    pub async fn withdraw_unsent(&self, stream: &Outlet) {
+        let held = |_: &State, request: &Pending| {
+            request.admitted.is_none() && request.outlet().is(stream)
+        };
+        for (_, request) in self.take_where(held) {
+            let reason =
+                "The connection closed before the request was approved, so it was not sent.";
+            self.fail(request, Outcome::Unsent, reason).await;
+        }
+    }
+
     async fn withdraw(self: &Arc<Self>, mut request: Pending, notice: Bytes) {
         self.tell_server_to_stop(&request, notice);
         self.settle(request.admitted.take(), Outcome::Cancelled)

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::pending::Pending;
 use super::{Session, State, Tenancy};
-use crate::mcp::{Edits, Field, Message, Method};
+use crate::mcp::{Edits, Field, Message, Method, reply};
 use crate::transport::Outlet;
 
 /// How many messages wait for a client that has no stream open. Older ones are dropped.
@@ -34,6 +34,22 @@ impl State {
             self.backlog.pop_front();
         }
         None
+    }
+
+    /// Tells each client that listens for it that the tool list may have changed.
+    pub(super) fn announce_reload(&mut self) {
+        for request in self
+            .pending
+            .values()
+            .filter(|request| request.hears_list_changes)
+        {
+            request
+                .outlet()
+                .send(reply::tools_changed(Some(&request.client_id)));
+        }
+        if self.revision.is_some() {
+            self.send_aside(reply::tools_changed(None), false);
+        }
     }
 
     pub(super) fn flush_backlog(&mut self, outlet: &Outlet) {
