@@ -242,6 +242,14 @@ impl Client {
         self.wait()
     }
 
+    /// Leaves, and returns every message that has not been received yet.
+    #[track_caller]
+    pub fn close_and_drain(&mut self) -> Vec<Value> {
+        self.close();
+        self.skipped.extend(self.lines.iter());
+        self.skipped()
+    }
+
     pub fn close_stdin(&mut self) {
         self.stdin = None;
     }

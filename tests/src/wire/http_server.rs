@@ -27,6 +27,7 @@ use super::script::script;
 /// | `via: "side"` | accepts the request, and answers on the session's GET stream |
 /// | `via: "resume"` | ends the stream after a priming event, and answers when it is resumed |
 /// | `has_side: true` | answers an error unless the session's GET stream is open |
+/// | `keep_open: true` | does not end the stream |
 /// | `forget: true` | first forgets every session |
 /// | `needs_header: NAME` | answers error -32020 unless the request has that header |
 pub fn serve_http(address: &str, flags: &[String]) {
@@ -264,7 +265,7 @@ impl Server {
         } else {
             stream.begin(&own);
             answer(&|line| stream.event(line));
-            if script["hang"] != true {
+            if script["hang"] != true && script["keep_open"] != true {
                 stream.chunk("");
             }
         }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::MODERN;
+use super::{LEGACY, MODERN};
 use crate::{PATIENCE, wait_for};
 
 /// Sends one line to the client.
@@ -25,6 +25,7 @@ pub type Outlet<'a> = &'a dyn Fn(&str);
 ///
 /// | member | effect |
 /// |---|---|
+/// | `progress: true` | reports progress under the request's token |
 /// | `emit: [X…]` | first sends each X: a string as it is, anything else as JSON |
 /// | `flood: N` | sends N log notifications of a kilobyte each |
 /// | `ask: REQUEST` | sends REQUEST, and answers with the client's response as text |
@@ -35,6 +36,7 @@ pub type Outlet<'a> = &'a dyn Fn(&str);
 /// | `bytes: N` | answers with N bytes of text |
 /// | `fail: "tool"` or `"rpc"` | answers with `isError`, or with a JSON-RPC error |
 /// | `result: X` | answers with X as the whole result |
+/// | `first_result: X` | likewise, unless the request carries a `requestState` |
 /// | `raw: TEXT` | answers with TEXT, in which `$ID` is the request's id |
 pub struct Fixture {
     record: Option<Mutex<File>>,
@@ -93,6 +95,11 @@ impl Fixture {
             return;
         }
         let script = script(message);
+        if script["progress"] == true {
+            let token = &message["params"]["_meta"]["progressToken"];
+            let params = json!({"progressToken": token, "progress": 1});
+            send(&super::notification("notifications/progress", params).to_string());
+        }
         let heard = self.prelude(script, send);
         if script["hang"] == true {
             return;
@@ -143,13 +150,16 @@ impl Fixture {
         if script["fail"] == "rpc" {
             return Err((-32603, "scripted failure"));
         }
-        if let Some(result) = script.get("result") {
+        let first = script
+            .get("first_result")
+            .filter(|_| params.get("requestState").is_none());
+        if let Some(result) = script.get("result").or(first) {
             return Ok(result.clone());
         }
         let capabilities = json!({"tools": {}, "resources": {}, "prompts": {}});
         let mut result = match request["method"].as_str().unwrap_or_default() {
             "initialize" => json!({
-                "protocolVersion": params["protocolVersion"],
+                "protocolVersion": params["protocolVersion"].as_str().min(Some(LEGACY)),
                 "capabilities": capabilities,
                 "serverInfo": {"name": "fixture", "version": "1"},
             }),

@@ -2,4 +2,12 @@
 
 mod ends;
 mod faults;
+mod grants;
+mod listener;
+mod passage;
+mod pressure;
 mod refusals;
+mod stateless;
+mod tasks;
+mod tls;
+mod upstream;
