@@ -1,0 +1,9 @@
+//! The guard against the official MCP implementations.
+
+mod clients;
+#[cfg(feature = "tools")]
+mod differential;
+#[cfg(feature = "tools")]
+mod sdks;
+#[cfg(feature = "tools")]
+mod suite;
