@@ -2,12 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-
-use crate::cli::{block_on, print};
+use super::order::order;
+use crate::cli::print;
 use crate::confine;
-use crate::console::guards_named;
-use crate::control::Request;
+
+use crate::control::{Peer, Request};
 use crate::state::StateDir;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -21,16 +20,9 @@ pub(in crate::cli) struct Args {
 impl Args {
     pub(super) fn run(self, state: &StateDir) -> anyhow::Result<()> {
         let name = &self.name;
-        let guards = guards_named(state, Some(name))?;
-        if guards.is_empty() {
-            block_on(async { Ok(confine::end_host_domain(name).await?) })
-                .with_context(|| format!("no guard runs {name}, so the daemon was asked"))?;
-        }
-        for (peer, _) in &guards {
-            peer.order(&Request::End)?;
-        }
+        let guards = order(state, name, &Request::End, confine::end_host_domain(name))?;
         let asked = Instant::now();
-        while guards.iter().any(|(peer, _)| peer.is_alive()) {
+        while guards.iter().any(Peer::is_alive) {
             anyhow::ensure!(
                 asked.elapsed() < PATIENCE,
                 "{name} has not ended yet; see `guard status`"

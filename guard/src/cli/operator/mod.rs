@@ -3,6 +3,7 @@
 mod approvals;
 mod end;
 mod log;
+mod order;
 mod reload;
 mod report;
 mod resume;
