@@ -11,7 +11,10 @@ const LONGEST_LIST_TTL_MS: u64 = 60_000;
 impl Edits<'_> {
     /// Keeps the tools that `listed` picks, by name and definition. One that cannot be read goes.
     pub fn filter_tools(&mut self, mut listed: impl FnMut(&str, &Value) -> bool) {
-        self.retain_named(Field::Tools, "name", &mut listed);
+        self.retain(Field::Tools, |text| {
+            let tool = read(text);
+            name_in(&tool, "name").is_some_and(|name| listed(name, &tool))
+        });
         // The list now depends on who asks.
         self.replace(Field::CacheScope, r#""private""#);
         let ttl = self.message().number::<u64>(Field::Ttl);
@@ -20,16 +23,17 @@ impl Edits<'_> {
         }
     }
 
-    /// Keeps the tasks that `owned` picks by id.
-    pub fn filter_tasks(&mut self, owned: impl Fn(&str) -> bool) {
-        self.retain_named(Field::Tasks, "taskId", |id, _| owned(id));
+    /// Drops the tools that `hidden` names from a result that should be no list, and nothing else.
+    pub fn drop_tools(&mut self, hidden: impl Fn(&str) -> bool) {
+        self.retain(Field::Tools, |text| {
+            name_in(&read(text), "name").is_none_or(|name| !hidden(name))
+        });
     }
 
-    fn retain_named(&mut self, list: Field, key: &str, mut keep: impl FnMut(&str, &Value) -> bool) {
-        self.retain(list, |text| {
-            let item = Reader::new(text, Rigor::Lenient).tree().unwrap_or_default();
-            let name = item.get(key).and_then(Value::as_str);
-            name.is_some_and(|name| keep(name, &item))
+    /// Drops the tasks whose ids `owned` does not pick.
+    pub fn filter_tasks(&mut self, owned: impl Fn(&str) -> bool) {
+        self.retain(Field::Tasks, |text| {
+            name_in(&read(text), "taskId").is_none_or(&owned)
         });
     }
 
@@ -52,6 +56,15 @@ impl Edits<'_> {
             self.replace(Field::ErrorMessage, json!(format!("{message}\n{note}")));
         }
     }
+}
+
+/// Null if the text is ambiguous.
+fn read(text: &str) -> Value {
+    Reader::new(text, Rigor::Lenient).tree().unwrap_or_default()
+}
+
+fn name_in<'a>(item: &'a Value, key: &str) -> Option<&'a str> {
+    item.get(key)?.as_str()
 }
 
 #[cfg(test)]

@@ -19,6 +19,7 @@ use super::script::script;
 ///
 /// With `--json` it answers in JSON and not in a stream, with `--stateless` it gives out no
 /// session, and with `--split-crlf` it ends lines with a CR and an LF that travel apart.
+/// With `--no-get` it answers a GET with 404, as a router with no such route does.
 /// These members script a request, beside the [`Fixture`]'s own:
 ///
 /// | member | effect |
@@ -220,6 +221,7 @@ impl Server {
             .and_then(|id| self.postponed.lock().unwrap().remove(id));
         match (method, session, &resumed) {
             ("POST", ..) | ("GET", _, Some(_)) => drop(sessions),
+            ("GET", ..) if self.has_flag("--no-get") => return stream.whole(404, "", ""),
             ("GET", Some(session), None) => {
                 sessions.insert(session.clone(), Some(stream.clone()));
                 return stream.begin("");

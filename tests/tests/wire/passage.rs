@@ -121,3 +121,34 @@ fn observing_forwards_and_lists_everything() {
     assert_eq!(client.tools().len(), 3);
     assert!(succeeded(&client.call("denied", json!({}))));
 }
+
+#[test]
+fn a_vendors_result_keeps_members_that_only_look_like_lists() {
+    let lab = Lab::default();
+    let mut client = wire::session(&lab, GUARDED, &[]);
+    let result = json!({"tools": ["gdb", {"version": 1}], "tasks": [1], "cacheScope": "public"});
+    assert_eq!(
+        client.request("vendor/info", json!({"result": result}))["result"],
+        result
+    );
+}
+
+#[test]
+fn a_late_list_is_filtered_even_under_a_reused_id() {
+    let lab = Lab::default();
+    let mut client = wire::session(&lab, GUARDED, &[]);
+    client.send(&request(
+        1,
+        "tools/list",
+        json!({"wait_for": lab.path("go")}),
+    ));
+    wire::arrival(&lab, |message| message["method"] == "tools/list");
+    client.send(&notification(
+        "notifications/cancelled",
+        json!({"requestId": 1}),
+    ));
+    client.send(&request(1, "ping", json!({"hang": true})));
+    wire::arrival(&lab, |message| message["method"] == "ping");
+    lab.write("go", "");
+    assert_eq!(names(&client.response(1)), ["echo", "read_memory"]);
+}

@@ -175,3 +175,35 @@ fn an_oversized_result_is_never_held() {
     assert!(text(&session.post(&huge).message()).contains("--max-message-size"));
     assert!(peak_kib(rig.client.pid()) < before + (8 << 10));
 }
+
+#[test]
+fn a_script_that_pipes_in_more_than_the_pending_limit_gets_every_answer() {
+    Pairing::among(&[Stdio], &[Stdio, Streamable, Sse], |pairing| {
+        let client = &mut pairing
+            .start(Lab::default(), ALLOW_ALL, &["--max-pending", "4"], &[])
+            .client;
+        client.initialize();
+        (0..100).for_each(|id| client.send(&call(id, "echo", json!({}))));
+        let answers = client.close_and_drain();
+        assert_eq!(
+            answers.iter().filter(|answer| succeeded(answer)).count(),
+            100
+        );
+    });
+}
+
+#[test]
+fn more_large_requests_than_are_read_at_once_all_get_through() {
+    let rig = Pairing::new(Streamable, Stdio).start(Lab::default(), ALLOW_ALL, &[], &[]);
+    let session = &rig.http().session();
+    std::thread::scope(|scope| {
+        for id in 0..12 {
+            let large = call(
+                id,
+                "echo",
+                json!({"result": {}, "padding": "x".repeat(300_000)}),
+            );
+            scope.spawn(move || assert!(succeeded(&session.post(&large).message())));
+        }
+    });
+}

@@ -2,7 +2,9 @@
 
 use guard_tests::Lab;
 use guard_tests::operator::events;
-use guard_tests::wire::{self, call, modern, refusing_rule, request, succeeded, text};
+use guard_tests::wire::{
+    self, Pairing, Rig, Transport, call, modern, refusing_rule, request, succeeded, text,
+};
 use serde_json::{Value, json};
 
 const POLICY: &str = r#"{
@@ -74,8 +76,11 @@ fn a_refusal_has_the_form_that_its_request_calls_for() {
 
 #[test]
 fn a_malformed_message_is_answered_logged_and_not_forwarded() {
-    let lab = Lab::default();
-    let mut client = wire::session(&lab, wire::ALLOW_ALL, &[]);
+    Pairing::each(send_malformed_messages);
+}
+
+fn send_malformed_messages(pairing: Pairing) {
+    let Rig { client, lab, .. } = &mut pairing.session(wire::ALLOW_ALL);
     let with = |params: &str| {
         format!(r#"{{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{params}}}"#)
     };
@@ -111,6 +116,9 @@ fn a_malformed_message_is_answered_logged_and_not_forwarded() {
     client.send_line(b"\"\xff\"");
     assert_eq!(client.receive()["error"]["code"], -32700);
     client.send(&wire::notification("tools/call", json!({"name": "no_id"})));
+    if pairing.client == Transport::Streamable {
+        assert!(text(&client.receive()).contains("needs an id"));
+    }
 
     assert!(succeeded(&client.call("echo", json!({}))));
     assert_eq!(
@@ -118,9 +126,8 @@ fn a_malformed_message_is_answered_logged_and_not_forwarded() {
         [] as [Value; 0],
         "a notification gets no answer"
     );
-    assert_eq!(wire::received(&lab).len(), 3, "the handshake and one call");
-    client.close();
-    assert_eq!(events(&lab, "malformed").len(), cases.len() + 2);
+    assert_eq!(wire::received(lab).len(), 3, "the handshake and one call");
+    assert_eq!(events(lab, "malformed").len(), cases.len() + 2);
 }
 
 #[test]

@@ -218,3 +218,35 @@ fn a_bad_upstream_is_one_clear_error_that_quotes_no_secret() {
             .contains("cannot confine")
     );
 }
+
+#[test]
+fn a_missing_side_stream_is_not_a_lost_session() {
+    Pairing::among(&[Stdio, Streamable], &[Streamable], |pairing| {
+        let client = &mut pairing
+            .start(Lab::default(), ALLOW_ALL, &[], &["--no-get"])
+            .client;
+        client.initialize();
+        assert!(succeeded(&client.call("echo", json!({}))));
+    });
+}
+
+#[test]
+fn a_launched_http_server_is_confined() {
+    for (tier, may_read) in [("none", true), ("landlock", false)] {
+        let (lab, address) = (Lab::default(), wire::unused_address().to_string());
+        lab.write("policy.json", ALLOW_ALL);
+        let mut command = lab.guard();
+        command.args(["run", "-c", "policy.json", "--enforce", tier]);
+        command.args(["--upstream", &format!("http://{address}/mcp"), "--"]);
+        let mut client = Client::spawn(command.args(wire::server(&lab)).args(["--http", &address]));
+        client.initialize();
+        let mut reads = |pid: &str| {
+            succeeded(&client.call(
+                "shell",
+                json!({"shell": format!("true < /proc/{pid}/environ")}),
+            ))
+        };
+        assert!(reads("$PPID"));
+        assert_eq!(reads(&std::process::id().to_string()), may_read, "{tier}");
+    }
+}

@@ -12,7 +12,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -32,12 +32,16 @@ const PARTING: Duration = Duration::from_secs(2);
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 /// How many connections beyond the limit are told so at once. Others are just closed.
 const MAX_TURNED_AWAY: usize = 64;
+/// So many bodies above this size are held at once. The senders of others wait.
+const MAX_LARGE_BODIES: usize = 8;
+const LARGE_BODY: usize = 256 << 10;
 
 pub(super) struct Front {
     pub proxy: Arc<Proxy>,
     pub sessions: Arc<Sessions>,
     pub replays: Arc<Replays>,
     access: Access,
+    large_bodies: Semaphore,
     stopping: CancellationToken,
 }
 
@@ -53,6 +57,7 @@ pub async fn serve(
         sessions: Sessions::new(proxy),
         replays: Arc::default(),
         access: Access::new(settings, local_grant),
+        large_bodies: Semaphore::new(MAX_LARGE_BODIES),
         stopping: CancellationToken::new(),
     });
     raise_descriptor_limit(proxy.limits.max_connections);
@@ -174,9 +179,10 @@ impl Front {
     async fn route(&self, request: http::Request<Incoming>) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
         let principal = self.access.check(&head.headers)?;
+        let mut place = None;
         match (head.uri.path().trim_end_matches('/'), &head.method) {
             ("/mcp", &Method::POST) => {
-                let packet = self.read(&head.headers, body).await?;
+                let packet = self.read(&head.headers, body, &mut place).await?;
                 self.post(&principal, &head.headers, packet).await
             }
             ("/mcp", &Method::GET | &Method::DELETE) => {
@@ -184,7 +190,7 @@ impl Front {
             }
             ("/sse", &Method::GET) => Box::pin(self.open_sse(&principal)).await,
             ("/message", &Method::POST) => {
-                let packet = self.read(&head.headers, body).await?;
+                let packet = self.read(&head.headers, body, &mut place).await?;
                 Box::pin(self.post_sse(&principal, &head.uri, packet)).await
             }
             ("/mcp" | "/sse" | "/message", _) => Err(Refusal::new(
@@ -198,10 +204,12 @@ impl Front {
         }
     }
 
-    async fn read(
-        &self,
+    /// A large body takes a `place`.
+    async fn read<'a>(
+        &'a self,
         head: &HeaderMap,
         mut body: Incoming,
+        place: &mut Option<SemaphorePermit<'a>>,
     ) -> Result<Result<Packet, Malformed>, Refusal> {
         if !headers::has_content_type(head, headers::JSON) {
             let text = "A message must have the Content-Type application/json.";
@@ -210,11 +218,17 @@ impl Front {
         let limit = self.proxy.limits.max_message_size;
         let mut message = Gather::new(limit);
         let reading = async {
+            let mut size = 0;
             while !message.is_too_large() && body.size_hint().lower() <= limit as u64 {
                 let Some(frame) = body.frame().await else {
                     return Ok(true);
                 };
-                message.push(frame?.data_ref().map_or(&[], |data| data));
+                let piece = frame?.into_data().unwrap_or_default();
+                message.push(&piece);
+                size += piece.len();
+                if size > LARGE_BODY && place.is_none() {
+                    *place = self.large_bodies.acquire().await.ok();
+                }
             }
             hyper::Result::Ok(false)
         };

@@ -1,21 +1,24 @@
 //! One client on the guard's standard streams.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::net::unix::pipe::Receiver;
 use tokio::time::{sleep, timeout};
 
-use crate::mcp::Peer;
+use crate::mcp::{Packet, Peer};
 use crate::runtime::proxy::principal::Principal;
 use crate::runtime::proxy::session::{ReplyTo, Session, Tenancy, new_label};
 use crate::runtime::proxy::{Ending, Error, Proxy};
 use crate::transport::Outlet;
 use crate::transport::pipe::{Lines, Stdio, write_lines};
 
-/// How long a client that has closed its end may still be waiting for answers, as a script that
-/// pipes in its requests does.
-const FAREWELL: Duration = Duration::from_secs(3);
+/// How long a peer may make no progress while the guard waits for it.
+const SILENCE: Duration = Duration::from_secs(3);
+/// Likewise, for a server that has answered nothing yet.
+const STARTING: Duration = Duration::from_secs(20);
 /// The status when a server that the guard did not launch is lost.
 const SERVER_LOST: u8 = 1;
 
@@ -45,7 +48,7 @@ pub async fn serve(
     reader.abort();
     session.end("The client left.").await;
     proxy.chores.closed().await;
-    let _ = timeout(FAREWELL, async {
+    let _ = timeout(SILENCE, async {
         let _ = writer.await;
         stdio.flush().await;
     })
@@ -61,16 +64,26 @@ pub async fn serve(
 
 async fn left(lines: &Lines<Receiver>) -> std::io::Result<()> {
     lines.hung_up().await?;
-    sleep(FAREWELL).await;
+    sleep(SILENCE).await;
     Ok(())
 }
 
 /// Returns when the client has left.
 async fn read(mut lines: Lines<Receiver>, session: Arc<Session>, outlet: Outlet) {
+    let limit = session.proxy.limits.max_pending as usize;
+    let mut stalled_at = None;
     while let Some(line) = lines.next().await {
-        let reply_to = ReplyTo::shared(outlet.clone());
+        let packet = line.parse(Peer::Client);
+        // A client that only runs ahead is slowed down. One whose server has stalled is refused.
+        if matches!(&packet, Ok(Packet::Single(message)) if message.request_id().is_some())
+            && session.pending() >= limit
+            && stalled_at != Some(session.answered())
+        {
+            Box::pin(work_off(&session, limit - 1)).await;
+            stalled_at = Some(session.answered()).filter(|_| session.pending() >= limit);
+        }
         session
-            .submit(line.parse(Peer::Client), reply_to, None)
+            .submit(packet, ReplyTo::shared(outlet.clone()), None)
             .await;
         tokio::select! {
             biased;
@@ -79,10 +92,28 @@ async fn read(mut lines: Lines<Receiver>, session: Arc<Session>, outlet: Outlet)
             Ok(()) = left(&lines) => return,
         }
     }
-    let answered = async {
-        while session.has_pending() {
-            sleep(Duration::from_millis(5)).await;
+    // A script that pipes in its requests is still waiting for the answers.
+    work_off(&session, 0).await;
+}
+
+/// Waits until at most `remaining` requests are pending, for as long as the server keeps answering
+/// and the client is there to read.
+async fn work_off(session: &Session, remaining: usize) {
+    let mut progress = (session.answered(), Instant::now());
+    while session.pending() > remaining && !nobody_reads() {
+        let patience = if progress.0 == 0 { STARTING } else { SILENCE };
+        if session.answered() != progress.0 {
+            progress = (session.answered(), Instant::now());
+        } else if progress.1.elapsed() > patience {
+            return;
         }
-    };
-    let _ = timeout(FAREWELL, answered).await;
+        sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// Whether the other end of standard output has been closed.
+fn nobody_reads() -> bool {
+    let stdout = std::io::stdout();
+    let errors_only = PollFd::new(stdout.as_fd(), PollFlags::empty());
+    poll(&mut [errors_only], PollTimeout::ZERO) == Ok(1)
 }

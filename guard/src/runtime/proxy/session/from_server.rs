@@ -218,7 +218,7 @@ impl Session {
         via: Option<Via>,
     ) -> Option<Outlet> {
         let mut edits = Edits::of(response);
-        self.filter_lists(&mut edits);
+        self.filter_lists(&mut edits, request.method == Method::ListTools);
         let inputs = self.judge_input_requests(response).await;
         let admitted = self.follow_up(response, &mut request, &mut edits, inputs.is_ok());
         if let Some(note) = self.settle(admitted, outcome_of(response)).await {
@@ -314,7 +314,7 @@ impl Session {
         }
         self.judge_input_requests(response).await.ok()?;
         let mut edits = Edits::of(response);
-        self.filter_lists(&mut edits);
+        self.filter_lists(&mut edits, true);
         match via {
             Some(via) => Some(via.send(edits.finish())),
             None if id.is_none() && self.tenancy == Tenancy::Private => {
@@ -324,26 +324,30 @@ impl Session {
         }
     }
 
-    /// A list is known by its shape, not by its request, so no trick with ids gets one past.
-    fn filter_lists(&self, edits: &mut Edits) {
+    /// A client can reuse the id of a cancelled list, so a list is looked for in every result.
+    fn filter_lists(&self, edits: &mut Edits, may_be_list: bool) {
+        let message = edits.message();
         let holds_list = |field| {
-            edits
-                .message()
+            message
                 .token(field)
                 .is_some_and(|list| list.starts_with('['))
         };
-        let (tools, tasks) = (holds_list(Field::Tools), holds_list(Field::Tasks));
-        if tools {
+        if holds_list(Field::Tools) {
             let gate = &self.proxy.gate;
             let policy = gate.policy(&self.caller);
-            edits.filter_tools(|name, definition| {
-                gate.saw_tool(&self.caller, name, definition);
-                self.principal.saw_tool(name, definition);
-                self.proxy.gate.observes()
-                    || policy.as_ref().is_ok_and(|policy| policy.lists_tool(name))
-            });
+            let listed = |name: &str| {
+                gate.observes() || policy.as_ref().is_ok_and(|policy| policy.lists_tool(name))
+            };
+            match may_be_list {
+                true => edits.filter_tools(|name, definition| {
+                    gate.saw_tool(&self.caller, name, definition);
+                    self.principal.saw_tool(name, definition);
+                    listed(name)
+                }),
+                false => edits.drop_tools(|name| !listed(name)),
+            }
         }
-        if tasks {
+        if holds_list(Field::Tasks) {
             edits.filter_tasks(|task| self.principal.owns_task(task));
         }
     }

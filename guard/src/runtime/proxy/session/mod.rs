@@ -58,6 +58,8 @@ pub struct Session {
 struct State {
     /// What the server chose in its answer to `initialize`.
     revision: Option<String>,
+    /// How many requests the server has answered.
+    answered: u64,
     /// By the id that the server sees.
     pending: HashMap<Id, Pending>,
     /// How many requests there have been.
@@ -163,8 +165,12 @@ impl Session {
         self.state().revision.clone()
     }
 
-    pub fn has_pending(&self) -> bool {
-        !self.state().pending.is_empty()
+    pub fn pending(&self) -> usize {
+        self.state().pending.len()
+    }
+
+    pub fn answered(&self) -> u64 {
+        self.state().answered
     }
 
     /// Waits until the server can take more.

@@ -177,9 +177,10 @@ impl Session {
 
     /// The server cannot answer a request that it was never sent.
     pub(super) fn take_forwarded(&self, id: &Id) -> Option<Pending> {
-        let pending = &mut self.state().pending;
-        pending.get(id)?.admitted.as_ref()?;
-        pending.remove(id)
+        let mut state = self.state();
+        state.pending.get(id)?.admitted.as_ref()?;
+        state.answered += 1;
+        state.pending.remove(id)
     }
 
     pub(super) async fn fail(&self, mut request: Pending, outcome: Outcome, reason: &str) {

@@ -1,5 +1,7 @@
 //! One HTTP request to a Streamable HTTP server, from its headers to the end of its stream.
 
+mod rejection;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,16 +10,13 @@ use futures_util::future::OptionFuture;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use tokio::time::{sleep, timeout};
 
+use self::rejection::Rejection;
 use super::{Relay, Streamable, accepting};
-use crate::engine::Outcome;
-use crate::mcp::{self, Field, Message, Peer, reply};
-use crate::runtime::proxy::sentence;
+use crate::mcp::{self, Field, Message, reply};
 use crate::runtime::proxy::session::{Session, Ticket, Via};
 use crate::transport::headers::{self, LAST_EVENT_ID, SESSION_ID};
-use crate::transport::{Event, Failure, Head, Item, Response, Resume};
+use crate::transport::{Failure, Head, Item, Response, Resume};
 
-const SESSION_LOST: &str = "The server has lost this session, as after a restart, and its debugging \
-                            state with it. The request did not run. The next one starts afresh.";
 /// How long a server may take to accept a notification, or to explain an error.
 const PROMPTLY: Duration = Duration::from_secs(10);
 const DEFAULT_RETRY_MS: u64 = 1000;
@@ -59,7 +58,7 @@ impl Exchange {
         }
     }
 
-    /// Here and below, `None` means that nobody wants the outcome any more.
+    /// Here and below, `None` means that nothing is left to do or to tell.
     async fn try_post(&mut self, message: Message) -> Option<Result<(), Failure>> {
         let (link, session) = (self.link.clone(), self.session.clone());
         let is_handshake = message.method() == mcp::Method::Initialize && !message.is_modern();
@@ -106,7 +105,10 @@ impl Exchange {
         }
         let response = match sent {
             Ok(response) => response,
-            Err(rejection) => return Some(Box::pin(self.pass_on(rejection)).await),
+            Err(rejection) => {
+                Box::pin(self.pass_on(rejection)).await;
+                return None;
+            }
         };
         if is_handshake {
             link.begin_session(message.bytes().clone(), &response.headers);
@@ -182,11 +184,7 @@ impl Exchange {
                 }
                 self.read(response).await;
             }
-            Some(Err(rejection)) => {
-                if let Err(failure) = self.pass_on(rejection).await {
-                    self.fail(failure).await;
-                }
-            }
+            Some(Err(rejection)) => self.pass_on(rejection).await,
             None => {}
         }
     }
@@ -318,93 +316,6 @@ impl Exchange {
         }
     }
 
-    /// Tells the client of an error status, in the server's own words where it gave any.
-    async fn pass_on(&mut self, rejection: Rejection) -> Result<(), Failure> {
-        let (status, headers, error) = match rejection {
-            Rejection::Failed(failure) => return Err(failure),
-            Rejection::Status(status, headers, error) => (status, headers, error),
-        };
-        // To pass these on would start the client's login flow, against the wrong server.
-        if status.is_redirection() || matches!(status.as_u16(), 401 | 403 | 407) {
-            let text = format!(
-                "answered HTTP {status}; the operator should check --upstream and --header"
-            );
-            return Err(Failure::Unexpected(text));
-        }
-        if let Some(id) = self
-            .session_id
-            .as_ref()
-            .filter(|_| means_lost(status, error.as_ref()))
-        {
-            self.link.lose_session(id);
-            self.session.proxy.trouble("the server has lost a session");
-            self.relay_head(StatusCode::NOT_FOUND, &headers, false);
-            self.report(Outcome::RpcError, SESSION_LOST).await;
-            if !self.link.bridged {
-                self.session.end(SESSION_LOST).await;
-            }
-            return Ok(());
-        }
-        self.relay_head(status, &headers, false);
-        let addressed = |error: Message| {
-            let id = self.ticket.as_ref().map(|ticket| &ticket.id);
-            Message::parse(
-                reply::response(id, "error", &error.token(Field::Error)?),
-                Peer::Server,
-            )
-            .ok()
-        };
-        match (error.and_then(addressed), &self.ticket) {
-            (Some(error), Some(ticket)) if self.session.is_pending(ticket) => {
-                self.session.hear_message(error, None).await
-            }
-            (Some(error), _) => self.answer_relay(error.into_bytes()),
-            (None, _) => {
-                let outcome = if status.is_client_error() {
-                    Outcome::RpcError
-                } else {
-                    Outcome::Lost
-                };
-                self.report(outcome, &format!("The server answered HTTP {status}."))
-                    .await;
-            }
-        }
-        Ok(())
-    }
-
-    async fn fail(&mut self, failure: Failure) {
-        let (outcome, effect) = match failure {
-            Failure::Unreachable(..) => (Outcome::Unsent, "The request was not sent."),
-            _ => (
-                Outcome::Lost,
-                "The request is not sent again, as it may have had an effect.",
-            ),
-        };
-        self.session.proxy.trouble(&failure.to_string());
-        // A request gets its error with status 200, which every client hands to its caller.
-        if self.ticket.is_none() {
-            self.relay_head(StatusCode::BAD_GATEWAY, &HeaderMap::new(), false);
-        }
-        self.report(outcome, &format!("{} {effect}", sentence(failure)))
-            .await;
-    }
-
-    async fn report(&self, outcome: Outcome, reason: &str) {
-        match &self.ticket {
-            Some(ticket) => self.session.give_up(ticket, outcome, reason).await,
-            None => self.answer_relay(reply::error(None, reply::INTERNAL_ERROR, reason)),
-        }
-    }
-
-    fn answer_relay(&self, data: Bytes) {
-        if let Some(relay) = &self.relay {
-            relay.outlet.send(Event {
-                is_answer: true,
-                ..data.into()
-            });
-        }
-    }
-
     fn relay_head(&self, status: StatusCode, headers: &HeaderMap, is_stream: bool) {
         if let Some(relay) = &self.relay {
             let headers = headers::passed_on(headers);
@@ -415,28 +326,4 @@ impl Exchange {
             })));
         }
     }
-}
-
-enum Rejection {
-    Failed(Failure),
-    /// With the JSON-RPC error in the body, if there was one.
-    Status(StatusCode, Box<HeaderMap>, Option<Message>),
-}
-
-impl From<Failure> for Rejection {
-    fn from(failure: Failure) -> Self {
-        Self::Failed(failure)
-    }
-}
-
-/// The specification says 404. Many servers say 400, "No valid session ID provided".
-fn means_lost(status: StatusCode, error: Option<&Message>) -> bool {
-    let text = error
-        .and_then(|error| error.text(Field::ErrorMessage))
-        .unwrap_or_default()
-        .to_lowercase();
-    let blames_session = ["valid session", "not initialized"]
-        .iter()
-        .any(|words| text.contains(words));
-    status == StatusCode::NOT_FOUND || status == StatusCode::BAD_REQUEST && blames_session
 }
