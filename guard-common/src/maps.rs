@@ -33,7 +33,12 @@ pub struct Domain {
     pub attach_max: u32,
     pub cgroup_level: u32,
     /// Non-zero to report without denying.
-    pub observe: u64,
+    pub observe: u32,
+    pub owner: u32,
+    /// Non-zero where a runtime may put processes in the cgroup, and set them up there.
+    pub adopted: u32,
+    /// An adopted container's, by its inode; otherwise 0.
+    pub mount_namespace: u32,
 }
 
 /// What the programs count for a domain. The daemon only reads it.
@@ -66,6 +71,17 @@ pub struct FileId {
     pub inode: u64,
     pub device: u32,
     pub generation: u32,
+}
+
+impl FileId {
+    /// Stands for every character device with that major number. No filesystem has this device.
+    pub const fn character_devices(major: u32) -> Self {
+        Self {
+            inode: major as u64,
+            device: u32::MAX,
+            generation: 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]

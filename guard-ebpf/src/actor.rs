@@ -1,6 +1,6 @@
 //! Whether a process acts for a domain.
 
-use guard_common::{DEEPEST_CGROUP, DomainId, EntryKey};
+use guard_common::{DEEPEST_CGROUP, Domain, DomainId, EntryKey};
 
 use crate::maps::{CGROUPS, DOMAINS, ENTRIES, HOLDS, LABELS};
 use crate::objects::Task;
@@ -82,6 +82,25 @@ impl Actor {
         label(other) == self.domain
             || other.pid() == Task::current().pid()
             || self.tie == Tie::Held && share_a_hold(other)
+    }
+
+    /// All zero for a domain that has just been removed.
+    #[inline(always)]
+    pub fn settings(self) -> Domain {
+        DOMAINS
+            .find(&self.domain)
+            .map(|domain| domain.get())
+            .unwrap_or_default()
+    }
+
+    /// Whether the caller is a container runtime that has yet to enter the container.
+    /// From runc 1.4, that starts in the cgroup, and forks and execs before it does.
+    #[inline(always)]
+    pub fn is_runtime(self) -> bool {
+        let container = self.settings().mount_namespace;
+        self.tie == Tie::Newcomer
+            && container != 0
+            && container != Task::current().mount_namespace()
     }
 
     /// The nearest to [`Self::owns`] for a task without its type, whose label cannot be read.

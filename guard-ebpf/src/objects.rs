@@ -81,6 +81,14 @@ impl Task {
     }
 
     #[inline(always)]
+    pub fn mount_namespace(self) -> u32 {
+        let namespaces: Address = self.0.field(Field::TaskNamespaces);
+        namespaces
+            .field::<Address>(Field::MountNamespace)
+            .field(Field::MountNamespaceInode)
+    }
+
+    #[inline(always)]
     pub fn describe(self, party: &mut Party) {
         let cred: Address = self.0.field(Field::TaskCred);
         party.pid = self.pid();

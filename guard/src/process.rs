@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{fmt, io};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use procfs::process::Stat;
+use procfs::FromBufRead;
+use procfs::process::{Stat, Status};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
@@ -29,8 +30,7 @@ impl fmt::Display for Process {
 impl Process {
     /// The process that `pid`, which may be one of its threads, belongs to.
     pub fn with_pid(pid: u32) -> Option<Self> {
-        let thread = proc_entry(pid)?.status().ok()?;
-        let leader = proc_entry(thread.tgid.cast_unsigned())?.status().ok()?;
+        let leader = status(status(pid)?.tgid.cast_unsigned())?;
         Some(Self {
             pid: leader.pid.cast_unsigned(),
             name: leader.name,
@@ -42,6 +42,12 @@ impl Process {
 /// The /proc folder of `pid`. It stays that process's, even once the PID is reused.
 pub fn proc_entry(pid: u32) -> Option<procfs::process::Process> {
     procfs::process::Process::new(pid.try_into().ok()?).ok()
+}
+
+/// The status of a process or a thread. procfs's own reader fails on a name that is not UTF-8.
+pub fn status(pid: u32) -> Option<Status> {
+    let bytes = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    Status::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
 }
 
 /// The live processes below `roots`, parents first.

@@ -3,7 +3,7 @@
 //! Uid 0 needs no capability for most of these. They are matched by filesystem and
 //! inode, never by path.
 
-use guard_common::{DomainId, Field, Operation, Rights, seal};
+use guard_common::{DomainId, Field, FileId, Operation, Rights, seal};
 
 use super::{hook, pointer};
 use crate::actor::Actor;
@@ -53,15 +53,20 @@ fn is_read_only(filesystem: u64) -> bool {
     ) || is_closed(filesystem)
 }
 
-/// Disks, raw or through SCSI commands, and the device that makes up keystrokes.
+/// Disks, raw or through SCSI commands, and the devices that make up keystrokes.
 #[inline(always)]
-fn is_forbidden_device(inode: Inode) -> bool {
+fn is_forbidden_device(domain: DomainId, inode: Inode) -> bool {
     const KIND: u16 = 0o170_000;
     const BLOCK: u16 = 0o060_000;
     const CHARACTER: u16 = 0o020_000;
+    const UINPUT: (u32, u32) = (10, 223);
+    const UHID: (u32, u32) = (10, 239);
     match inode.mode() & KIND {
         BLOCK => true,
-        CHARACTER => matches!(inode.device(), (21, _) | (10, 223 | 239)),
+        CHARACTER => match inode.device() {
+            UINPUT | UHID => true,
+            (major, _) => seals(domain, &FileId::character_devices(major)) != 0,
+        },
         _ => false,
     }
 }
@@ -94,7 +99,7 @@ hook! {
         let wanted = if writes { seal::HIDDEN | seal::READ_ONLY } else { seal::HIDDEN };
         let operation = if is_closed(filesystem) || writes && is_read_only(filesystem) {
             Operation::KernelFile
-        } else if is_forbidden_device(file.inode()) {
+        } else if is_forbidden_device(actor.domain, file.inode()) {
             Operation::Device
         } else if is_sealed(actor.domain, file.dentry(), 0, wanted) {
             Operation::GuardFile

@@ -30,6 +30,7 @@ hook! {
         let tied = match actor {
             Actor { domain: OUTSIDE, .. } => true,
             Actor { tie: Tie::Held, .. } => pass_on_hold(child),
+            _ if actor.is_runtime() => true,
             Actor { domain, .. } => LABELS.store(child, domain),
         };
         if !tied {
@@ -91,7 +92,8 @@ hook! {
         let tied = match actor {
             Actor { domain: OUTSIDE, .. } => true,
             Actor { tie: Tie::Held, domain } => {
-                if is_privileged && task.is_traced() {
+                // A user's domain must not get to restrict a program with more privilege than theirs.
+                if is_privileged && (task.is_traced() || actor.settings().owner != 0) {
                     let answer = Denial::new(domain, Operation::PrivilegedExec).refuse();
                     if answer != ALLOW {
                         return Some(answer);
@@ -103,6 +105,7 @@ hook! {
                     HOLDS.store(task.0, hold)
                 })
             }
+            _ if actor.is_runtime() => true,
             Actor { domain, .. } => LABELS.store(task.0, domain),
         };
         if !tied {

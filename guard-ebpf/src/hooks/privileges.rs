@@ -8,6 +8,7 @@ use crate::request::Call;
 use crate::verdict::{Denial, refuse_silently};
 
 const DAC_READ_SEARCH: u32 = 2;
+const SYS_ADMIN: u32 = 21;
 const NO_AUDIT: u32 = 2;
 
 hook! {
@@ -17,9 +18,12 @@ hook! {
             return None;
         }
         let actor = Actor::current()?;
-        // Capabilities in a user namespace below the first reach nothing outside it. A
-        // newcomer is a container runtime, which needs them to set a process up.
-        if actor.tie == Tie::Newcomer || pointer(context, 1).field::<u32>(Field::UserNamespaceLevel) != 0 {
+        // Capabilities in a user namespace below the first reach nothing outside it.
+        if pointer(context, 1).field::<u32>(Field::UserNamespaceLevel) != 0 {
+            return None;
+        }
+        // `docker exec` enters namespaces and loads a seccomp filter before its exec.
+        if capability == SYS_ADMIN && actor.tie == Tie::Newcomer && actor.settings().adopted != 0 {
             return None;
         }
         // The kernel tries DAC_READ_SEARCH before DAC_OVERRIDE on root's ordinary reads.

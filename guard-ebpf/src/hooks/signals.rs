@@ -4,7 +4,7 @@ use guard_common::{EntryKey, Operation, Rights};
 
 use super::{hook, pointer};
 use crate::actor::{Actor, label};
-use crate::maps::{ANSWERS, DOMAINS, SIGNAL_OWNERS};
+use crate::maps::{ANSWERS, SIGNAL_OWNERS};
 use crate::objects::{File, Task};
 use crate::targets::find_entry;
 use crate::verdict::{Denial, NO_MEMORY};
@@ -46,10 +46,11 @@ hook! {
 
 hook! {
     /// Runs in whatever task made the descriptor ready, so the domain comes from the file.
+    /// A file that outlives its domain signals nobody.
     file_send_sigiotask(context) {
         let target = Task(pointer(context, 0));
         let domain = SIGNAL_OWNERS.find(&File::of_owner(pointer(context, 1)).0.0)?.get();
-        DOMAINS.find(&domain)?;
+
         if label(target) == domain
             || find_entry(domain, target, Rights::SIGNAL, &mut EntryKey::default())
         {
@@ -64,8 +65,9 @@ hook! {
     file_fcntl(context) {
         let (file, argument) = (File(pointer(context, 0)), context.arg::<u64>(2));
         match context.arg::<u32>(1) {
-            F_SETOWN | F_SETSIG | F_SETOWN_EX | F_SETLEASE | F_NOTIFY => note_signal_owner(file),
-            F_SETFL if argument & O_ASYNC != 0 => note_signal_owner(file),
+            F_SETOWN | F_SETOWN_EX => note_signal_owner(file, true),
+            F_SETSIG | F_SETLEASE | F_NOTIFY => note_signal_owner(file, false),
+            F_SETFL if argument & O_ASYNC != 0 => note_signal_owner(file, false),
             F_GETFD if argument == guard_common::IDENTIFY_FILE => identify(file),
             _ => None,
         }
@@ -81,7 +83,8 @@ hook! {
 #[inline(always)]
 fn control(file: File, command: u32) -> Option<i32> {
     match command {
-        FIOASYNC | FIOSETOWN | SIOCSPGRP => note_signal_owner(file),
+        FIOSETOWN | SIOCSPGRP => note_signal_owner(file, true),
+        FIOASYNC => note_signal_owner(file, false),
         TIOCSTI | TIOCLINUX => {
             Some(Denial::new(Actor::current()?.domain, Operation::TerminalInput).refuse())
         }
@@ -89,17 +92,25 @@ fn control(file: File, command: u32) -> Option<i32> {
     }
 }
 
-/// Every way to aim a file's signals passes here, so no record outlives its address's reuse.
-/// `file_set_fowner` would not do: it cannot refuse when the map is full.
+/// Every way to aim a file's signals passes here. `file_set_fowner` would not do: it cannot
+/// refuse when the map is full. An outsider that `replaces` the owner takes the file back.
 #[inline(always)]
-fn note_signal_owner(file: File) -> Option<i32> {
+fn note_signal_owner(file: File, replaces: bool) -> Option<i32> {
     match Actor::current() {
         Some(actor) => (!SIGNAL_OWNERS.put(&file.0.0, &actor.domain)).then_some(NO_MEMORY),
-        None => {
-            SIGNAL_OWNERS.remove(&file.0.0);
-            None
-        }
+        None if replaces => forget_signal_owner(file),
+        None => None,
     }
+}
+
+hook!(file_free_security(context) { forget_signal_owner(File(pointer(context, 0))) });
+
+#[inline(always)]
+fn forget_signal_owner(file: File) -> Option<i32> {
+    // A look-up takes no lock, and nearly every file has no record.
+    SIGNAL_OWNERS.find(&file.0.0)?;
+    SIGNAL_OWNERS.remove(&file.0.0);
+    None
 }
 
 #[inline(always)]

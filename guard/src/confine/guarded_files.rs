@@ -35,16 +35,14 @@ pub struct GuardedFiles {
 impl GuardedFiles {
     pub fn of_domain(state: &StateDir, policies: &[PathBuf]) -> Result<Self, Error> {
         let mut files = Self::default();
-        files.hidden.push(state.path().to_owned());
-        files.anchor_the_way_to(state.path())?;
+        files.add_hidden(state.path())?;
         let user_state = xdg_dir("XDG_STATE_HOME", ".local/state").map(|base| base.join("guard"));
         for other in user_state.into_iter().chain([SYSTEM_STATE_DIR.into()]) {
             if let Ok(other) = other.canonicalize()
                 && !files.hides(&other)
                 && !state.path().starts_with(&other)
             {
-                files.anchor_the_way_to(&other)?;
-                files.hidden.push(other);
+                files.add_hidden(&other)?;
             }
         }
         let user_config = xdg_dir("XDG_CONFIG_HOME", ".config").map(|base| base.join("guard"));
@@ -67,6 +65,12 @@ impl GuardedFiles {
         if !self.covers(&real) {
             self.read_only.push(real);
         }
+        Ok(())
+    }
+
+    pub fn add_hidden(&mut self, path: &Path) -> Result<(), Error> {
+        let real = self.anchor_the_way_to(path)?;
+        self.hidden.push(real);
         Ok(())
     }
 

@@ -14,6 +14,7 @@ use super::maps::{Maps, boot_ns};
 use super::peer::Peer;
 use super::programs::map_pin;
 use super::record::Record;
+use super::selectors::Cgroups;
 use super::traces::Closing;
 use crate::audit::{self, Log};
 use crate::confine::ebpf::cgroup::Cgroup;
@@ -69,6 +70,8 @@ pub(super) struct Host {
     /// The entries that belong to no domain; see [`EntryKey::ANY_DOMAIN`].
     pub heirs: BTreeSet<EntryKey>,
     pub closings: Vec<Closing>,
+    /// Forgotten before each request and each tick.
+    pub cgroups: Cgroups,
     pub state: StateDir,
     pub log: Log,
     pub events: RingBuf<MapData>,
@@ -83,24 +86,26 @@ impl Host {
             domains: BTreeMap::new(),
             heirs: BTreeSet::new(),
             closings: Vec::new(),
+            cgroups: Cgroups::default(),
             maps,
             state,
             log,
         };
-        // A record is written before the kernel hears of its domain, and deleted after.
-        for record in Record::read_all()? {
-            let was_enforced = host.maps.domains.get(&record.id)?.is_some();
-            let id = record.id;
-            host.domains.insert(id, Domain::new(record));
-            if !was_enforced {
-                host.remove(id)?;
-            }
-        }
+        let records = Record::read_all()?.into_iter();
+        host.domains
+            .extend(records.map(|record| (record.id, Domain::new(record))));
         for (key, entry) in host.maps.entries.items()? {
             if let Some(domain) = host.domains.get_mut(&key.domain) {
                 domain.entries.insert(key, entry);
             } else if key.domain == EntryKey::ANY_DOMAIN {
                 host.heirs.insert(key);
+            }
+        }
+        // A record is written before the kernel hears of its domain, and deleted after.
+        for id in host.domains.keys().copied().collect::<Vec<_>>() {
+            match host.maps.domains.get(&id)? {
+                Some(_) => host.change(id, |_| ())?,
+                None => host.remove(id)?,
             }
         }
         host.resume_closings();
@@ -221,15 +226,6 @@ impl Host {
         }
         self.maps.domains.remove(&id)?;
         self.maps.ledgers.remove(&id)?;
-        for (file, _) in self
-            .maps
-            .signal_owners
-            .items()?
-            .iter()
-            .filter(|(_, owner)| *owner == id)
-        {
-            self.maps.signal_owners.remove(file)?;
-        }
         if record.adopted.is_none() && record.has_its_cgroup() {
             dissolve(&record.cgroup);
         }

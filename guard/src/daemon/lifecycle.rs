@@ -1,5 +1,6 @@
 //! How domains begin and end.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +11,7 @@ use super::host::Host;
 use super::maps::random_id;
 use super::peer::Peer;
 use super::record::{Identity, Record};
-use super::selectors::{cgroup_of, check_level, is_owned_by};
+use super::selectors::check_level;
 use super::traces::all_processes;
 use crate::audit::Action;
 use crate::confine::ebpf::cgroup::Cgroup;
@@ -51,6 +52,11 @@ impl Host {
             !domain.record.cgroup.is_frozen(),
             "the domain is frozen; resume or end it first"
         );
+        // Otherwise a user could choose which files a setuid program fails to open.
+        ensure!(
+            peer.is_root() || peer.is_sandboxed,
+            "a user's backend must set no_new_privs first"
+        );
         self.maps
             .labels
             .put(&peer.process, &id)
@@ -70,7 +76,10 @@ impl Host {
         scope: Scope,
         observe: bool,
     ) -> Result<DomainId> {
-        let cgroup = cgroup_of(&selector, peer.uid)?
+        ensure!(peer.is_root(), "only root can adopt; run it with sudo");
+        let cgroup = self
+            .cgroups
+            .find(&selector, peer.uid)?
             .with_context(|| format!("{selector} is not running"))?;
         let name = name.unwrap_or_else(|| match &selector {
             Selector::Container(id) => format!("{id:.12}"),
@@ -80,15 +89,13 @@ impl Host {
             self.place_for(peer.uid, &name)? == name,
             "you have a domain {name} already; choose another with --name"
         );
-        ensure!(
-            peer.is_root() || is_owned_by(&cgroup, peer.uid),
-            "{selector} is not yours; ask root"
-        );
+
         let id = random_id()?;
-        self.check_adoptable(id, &cgroup, |process| peer.could_trace(process))?;
+        self.check_adoptable(id, &cgroup)?;
         let record = Record::new(id, name, peer.uid, cgroup.clone())?;
         let record = Record {
             adopted: Some(selector.clone()),
+            mount_namespace: mount_namespace(&selector, &cgroup),
             observe,
             ..record
         };
@@ -104,12 +111,7 @@ impl Host {
         Ok(id)
     }
 
-    fn check_adoptable(
-        &self,
-        id: DomainId,
-        cgroup: &Cgroup,
-        is_callers: impl Fn(&Handle) -> bool,
-    ) -> Result<()> {
+    fn check_adoptable(&self, id: DomainId, cgroup: &Cgroup) -> Result<()> {
         let mut others = self.domains.values().map(|domain| &domain.record);
         let overlaps = |other: &&Record| {
             other.has_its_cgroup()
@@ -132,10 +134,6 @@ impl Host {
             if let Ok(Some(reason)) = self.protection(id, &process) {
                 bail!("that holds {named}, which cannot be confined: {reason}");
             }
-            ensure!(
-                is_callers(&process) || process.has_ended(),
-                "that holds {named}, which is not yours; ask root"
-            );
         }
         Ok(())
     }
@@ -162,23 +160,23 @@ impl Host {
         let Some(selector) = record.adopted.clone().filter(|_| !record.has_its_cgroup()) else {
             return Ok(());
         };
-        let owner = record.owner;
-        let found = cgroup_of(&selector, owner)?
-            .filter(|group| group.is_populated() && (owner == 0 || is_owned_by(group, owner)));
+        let found = self
+            .cgroups
+            .find(&selector, record.owner)?
+            .filter(|group| !group.is_empty());
         let seen = found.as_ref().and_then(|group| group.id().ok());
         // Waiting one sweep lets the runtime finish its set-up, which a domain may not do.
         let seen_before = std::mem::replace(&mut self.domain_mut(id)?.successor, seen);
         let (Some(cgroup), Some(cgroup_id), true) = (found, seen, seen == seen_before) else {
             return Ok(());
         };
-        let is_owners = |process: &Handle| {
-            owner == 0 || Process::with_pid(process.pid).is_some_and(|named| named.uid == owner)
-        };
-        self.check_adoptable(id, &cgroup, is_owners)?;
+        self.check_adoptable(id, &cgroup)?;
+        let namespace = mount_namespace(&selector, &cgroup);
         while_frozen(&cgroup, || {
             self.label_all(id, &cgroup)?;
             self.change(id, |record| {
-                (record.cgroup, record.cgroup_id) = (cgroup.clone(), cgroup_id)
+                (record.cgroup, record.cgroup_id, record.mount_namespace) =
+                    (cgroup.clone(), cgroup_id, namespace)
             })
         })?;
         self.emit(
@@ -232,7 +230,7 @@ impl Host {
         {
             return Ok(());
         }
-        if record.cgroup.is_populated() || self.labelled(id).next().is_some() {
+        if !record.cgroup.is_empty() || self.labelled(id).next().is_some() {
             return if domain.ending { self.kill(id) } else { Ok(()) };
         }
         self.report_losses(id)?;
@@ -253,12 +251,37 @@ impl Host {
             domain.record.cgroup.set_frozen(false)?;
         }
         self.remove(id)?;
+        for (file, _) in self
+            .maps
+            .signal_owners
+            .items()?
+            .iter()
+            .filter(|(_, owner)| *owner == id)
+        {
+            self.maps.signal_owners.remove(file)?;
+        }
         if let Some(outbox) = outbox {
             // A guard that is this far behind hears of it when it next asks for something.
             let _ = outbox.try_send(Message::Released);
         }
         Ok(name)
     }
+}
+
+/// That of a container's oldest process.
+fn mount_namespace(selector: &Selector, cgroup: &Cgroup) -> u32 {
+    let processes = cgroup
+        .pids()
+        .into_iter()
+        .filter_map(|pid| Handle::open(pid, None).ok());
+    let first = processes
+        .min_by_key(|process| process.started)
+        .filter(|_| matches!(selector, Selector::Container(_)));
+    let namespace =
+        first.and_then(|process| std::fs::metadata(format!("/proc/{}/ns/mnt", process.pid)).ok());
+    namespace
+        .and_then(|file| file.ino().try_into().ok())
+        .unwrap_or(0)
 }
 
 /// No process can fork past the labelling while it is frozen.

@@ -53,6 +53,7 @@ pub struct Options<'a> {
     pub group: Option<&'a str>,
     /// Leave when there is nothing to do, and give way to a daemon that is meant to stay.
     pub on_demand: bool,
+    pub retention: Retention,
 }
 
 /// Calls `ready` once clients can connect.
@@ -107,7 +108,7 @@ async fn start(programs: &Programs, options: &Options<'_>) -> Result<(Host, Unix
     self_test(&maps).await?;
     programs.retire_older_generations()?;
     let state = StateDir::open(options.state_dir)?;
-    let log = Log::open(&state, "", Retention::DEFAULT)?;
+    let log = Log::open(&state, "", options.retention)?;
     log.append(&Event::start(Tier::Ebpf, None, false))?;
     Ok((Host::recover(maps, state, log)?, listen(options.group)?))
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use procfs::process::Status;
 use tokio::net::UnixStream;
 
-use crate::process::{Handle, proc_entry};
+use crate::process::Handle;
 
 pub(super) struct Peer {
     pub process: Handle,
@@ -63,7 +63,7 @@ impl Peer {
 
 /// The status of that very process.
 pub(super) fn status(process: &Handle) -> Result<Status> {
-    let status = proc_entry(process.pid).and_then(|entry| entry.status().ok());
+    let status = crate::process::status(process.pid);
     status
         .filter(|_| !process.has_ended())
         .with_context(|| format!("PID {} has ended", process.pid))

@@ -25,6 +25,8 @@ pub(super) struct Record {
     pub cgroup: Cgroup,
     pub cgroup_id: u64,
     pub adopted: Option<Selector>,
+    /// An adopted container's, by its inode; otherwise 0.
+    pub mount_namespace: u32,
     /// The process that receives the domain's events.
     pub guard: Option<Identity>,
     pub observe: bool,
@@ -119,6 +121,7 @@ impl Record {
             cgroup_id: cgroup.id()?,
             cgroup,
             adopted: None,
+            mount_namespace: 0,
             guard: None,
             observe: false,
             attach_cap: None,
@@ -185,6 +188,9 @@ impl Record {
             attach_max: cap.max,
             cgroup_level: self.cgroup.level().try_into().unwrap_or(u32::MAX),
             observe: self.observe.into(),
+            owner: self.owner,
+            adopted: self.adopted.is_some().into(),
+            mount_namespace: self.mount_namespace,
         }
     }
 }

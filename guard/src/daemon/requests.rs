@@ -37,6 +37,7 @@ impl Host {
             request == Request::Flush || self.acts_for(&peer.process)?.is_none(),
             "a process in a domain cannot use the daemon"
         );
+        self.cgroups = Default::default();
         match request {
             Request::Flush => {
                 let is_callers = |watcher: &Watcher| watcher.outbox.same_channel(outbox);

@@ -7,13 +7,13 @@ use nix::unistd::User;
 use super::host::Host;
 use super::peer::Peer;
 use super::record::Rule;
-use super::selectors::{cgroup_of, is_owned_by};
+use super::selectors::is_owned_by;
 use super::targets::{describe, expiry, is_open, terms};
 use crate::confine::Target;
 use crate::process::Handle;
 use crate::scope::{AttachCap, Scope, Selector, TargetRule};
 
-const MOST_RULES: usize = 256;
+const MOST_RULES: usize = 64;
 
 impl Rule {
     fn terms(&self) -> Entry {
@@ -92,7 +92,7 @@ impl Host {
                 self.identify_path(path)?;
             }
             selector => {
-                let cgroup = cgroup_of(selector, peer.uid)?;
+                let cgroup = self.cgroups.find(selector, peer.uid)?;
                 ensure!(
                     peer.is_root() || cgroup.is_none_or(|group| is_owned_by(&group, peer.uid)),
                     NOT_YOURS
@@ -114,7 +114,9 @@ impl Host {
                 heirs.into_iter().chain([program]).collect()
             }
             selector => {
-                let cgroup = cgroup_of(selector, owner)?
+                let cgroup = self
+                    .cgroups
+                    .find(selector, owner)?
                     .filter(|group| owner == 0 || is_owned_by(group, owner));
                 cgroup
                     .and_then(|group| Some(EntryKey::cgroup(id, group.id().ok()?)))

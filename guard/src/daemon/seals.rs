@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use guard_common::{DomainId, EntryKey, FileFacts, SealKey, seal};
+use guard_common::{DomainId, EntryKey, FileFacts, FileId, SealKey, seal};
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::host::Host;
@@ -107,11 +107,19 @@ impl Host {
             PROGRAM,
         );
         let mut own = GuardedFiles::of_domain(&self.state, &[])?;
-        own.add_read_only(Path::new(RUN_DIR))?;
-        own.hidden.push(RUN_DIR.into());
-        own.hidden.extend(services::sockets());
+        own.add_hidden(Path::new(RUN_DIR))?;
+        for socket in services::sockets() {
+            // It can be gone again by now.
+            let _ = own.add_hidden(&socket);
+        }
+        for major in raw_disk_majors(&std::fs::read_to_string("/proc/devices")?) {
+            add(
+                EntryKey::ANY_DOMAIN,
+                FileId::character_devices(major),
+                seal::HIDDEN,
+            );
+        }
         for (path, protection) in own.each() {
-            // A socket can be gone again by now.
             if let Ok(file) = open_in_place(path) {
                 add(
                     EntryKey::ANY_DOMAIN,
@@ -136,4 +144,15 @@ impl Host {
         self.seals = wanted;
         Ok(())
     }
+}
+
+/// The character devices that pass commands to a disk. Most get their major number at boot.
+fn raw_disk_majors(devices: &str) -> impl Iterator<Item = u32> {
+    let character = devices
+        .lines()
+        .take_while(|line| !line.starts_with("Block"));
+    character.filter_map(|line| match line.trim().split_once(' ')? {
+        (major, "sg" | "bsg" | "nvme" | "nvme-generic" | "mtd") => major.parse().ok(),
+        _ => None,
+    })
 }

@@ -1,5 +1,6 @@
 //! Finding the cgroup that a unit, a container or a path stands for.
 
+use std::cell::OnceCell;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, bail, ensure};
@@ -11,33 +12,68 @@ use crate::scope::Selector;
 /// As `docker ps` prints an id. A shorter start could be taken for a name.
 const SHORTEST_ID: usize = 12;
 
-/// `None` where it does not run now. Other users' cgroups never match a name: they choose them.
-pub(super) fn cgroup_of(selector: &Selector, user: u32) -> Result<Option<Cgroup>> {
-    let found = match selector {
-        Selector::Cgroup(path) => Some(Cgroup::named(path)?).filter(|group| group.id().is_ok()),
-        Selector::Unit(unit) => {
-            let unit = if unit.contains('.') {
-                unit.clone()
-            } else {
-                format!("{unit}.service")
-            };
-            find(selector, user, |name| name == unit)?
-        }
-        Selector::Container(id) => {
-            ensure!(
-                id.len() >= SHORTEST_ID && id.bytes().all(|digit| digit.is_ascii_hexdigit()),
-                "no runtime knows a container {id:?}; give its name or at least {SHORTEST_ID} digits of its id"
-            );
-            find(selector, user, |name| {
-                container_id(name).is_some_and(|full| full.starts_with(id))
-            })?
-        }
-        Selector::Pid(_) | Selector::Executable { .. } => bail!("{selector} is no cgroup"),
-    };
-    if let Some(group) = &found {
-        check_level(group)?;
+/// The cgroup tree, walked at most once however many rules ask.
+#[derive(Default)]
+pub(super) struct Cgroups(OnceCell<Vec<Cgroup>>);
+
+impl Cgroups {
+    /// `None` where it does not run now. Other users' cgroups never match a name: they choose them.
+    pub fn find(&self, selector: &Selector, user: u32) -> Result<Option<Cgroup>> {
+        let found = match selector {
+            Selector::Cgroup(path) => Some(Cgroup::named(path)?).filter(|group| group.id().is_ok()),
+            Selector::Unit(unit) => {
+                let unit = if unit.contains('.') {
+                    unit.clone()
+                } else {
+                    format!("{unit}.service")
+                };
+                self.by_name(selector, user, |name| name == unit)?
+            }
+            Selector::Container(id) => {
+                ensure!(
+                    id.len() >= SHORTEST_ID && id.bytes().all(|digit| digit.is_ascii_hexdigit()),
+                    "no runtime knows a container {id:?}; give its name or at least {SHORTEST_ID} digits of its id"
+                );
+                self.by_name(selector, user, |name| {
+                    container_id(name).is_some_and(|full| full.starts_with(id))
+                })?
+            }
+            Selector::Pid(_) | Selector::Executable { .. } => bail!("{selector} is no cgroup"),
+        };
+        found.iter().try_for_each(check_level)?;
+        Ok(found)
     }
-    Ok(found)
+
+    fn by_name(
+        &self,
+        selector: &Selector,
+        user: u32,
+        matches: impl Fn(&str) -> bool,
+    ) -> Result<Option<Cgroup>> {
+        let root = Cgroup::root()?;
+        let is_it = |group: &&Cgroup| {
+            group
+                .folder()
+                .file_name()
+                .and_then(|name| name.to_str())
+                .is_some_and(&matches)
+                && (is_owned_by(&group.parent(), 0) || is_owned_by(&group.parent(), user))
+        };
+        let mut found: Vec<_> = self
+            .0
+            .get_or_init(|| root.subtree())
+            .iter()
+            .filter(is_it)
+            .collect();
+        // A container with systemd inside repeats the host's unit names further down.
+        let highest = found.iter().map(|group| group.level()).min();
+        found.retain(|group| Some(group.level()) == highest);
+        ensure!(
+            found.len() <= 1,
+            "several cgroups match {selector}; name the cgroup's path instead"
+        );
+        Ok(found.pop().cloned())
+    }
 }
 
 pub(super) fn check_level(group: &Cgroup) -> Result<()> {
@@ -54,26 +90,6 @@ pub(super) fn is_owned_by(group: &Cgroup, user: u32) -> bool {
         .folder()
         .metadata()
         .is_ok_and(|folder| folder.uid() == user)
-}
-
-fn find(selector: &Selector, user: u32, matches: impl Fn(&str) -> bool) -> Result<Option<Cgroup>> {
-    let mut found = Cgroup::root()?.subtree();
-    found.retain(|group| {
-        group
-            .folder()
-            .file_name()
-            .and_then(|name| name.to_str())
-            .is_some_and(&matches)
-            && (is_owned_by(&group.parent(), 0) || is_owned_by(&group.parent(), user))
-    });
-    // A container with systemd inside repeats the host's unit names further down.
-    let highest = found.iter().map(Cgroup::level).min();
-    found.retain(|group| Some(group.level()) == highest);
-    ensure!(
-        found.len() <= 1,
-        "several cgroups match {selector}; name the cgroup's path instead"
-    );
-    Ok(found.pop())
 }
 
 /// From a cgroup's name, as Docker, Podman, containerd and CRI-O make them.

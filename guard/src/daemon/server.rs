@@ -29,7 +29,10 @@ const SWEEPS_A_CHECKPOINT: u64 = 60;
 /// How long a daemon that was started on demand waits for more work.
 const IDLE_TIME: Duration = Duration::from_secs(2);
 const MOST_CONNECTIONS_A_USER: usize = 320;
+/// A client that reads nothing for so long is dropped.
+const READER_DEADLINE: Duration = Duration::from_secs(30);
 const QUEUED_MESSAGES: usize = 1024;
+const UNREAD_ANSWERS: usize = 4;
 
 #[derive(Clone)]
 pub(super) struct Server {
@@ -95,36 +98,38 @@ impl Server {
     }
 
     async fn converse(self, stream: UnixStream) {
+        let Ok(uid) = stream.peer_cred().map(|credentials| credentials.uid()) else {
+            return;
+        };
         let peer = Peer::of(&stream);
         let (input, mut output) = stream.into_split();
         let (outbox, mut queued) = mpsc::channel(QUEUED_MESSAGES);
         let speak = async move {
             while let Some(message) = queued.recv().await {
-                output.write_all(&json_line(&message)?).await?;
+                tokio::time::timeout(READER_DEADLINE, output.write_all(&json_line(&message)?))
+                    .await??;
             }
             std::io::Result::Ok(())
         };
+        let server = &self;
         let listen = async move {
-            let outcome = match peer {
-                Ok(peer) => {
-                    *self.connections.borrow_mut().entry(peer.uid).or_default() += 1;
-                    let outcome = self.listen(&peer, input, &outbox).await;
-                    *self.connections.borrow_mut().entry(peer.uid).or_insert(1) -= 1;
-                    outcome
-                }
-                Err(error) => Err(error),
+            let outcome = tokio::select! {
+                outcome = async { server.listen(&peer?, input, &outbox).await } => outcome,
+                () = outbox.closed() => Ok(()),
             };
-            for domain in self.host.borrow_mut().domains.values_mut() {
+            for domain in server.host.borrow_mut().domains.values_mut() {
                 domain
                     .watcher
                     .take_if(|watcher| watcher.outbox.same_channel(&outbox));
             }
             if let Err(error) = outcome {
-                let _ = outbox.try_send(Message::Refusal(format!("{error:#}")));
+                let _ = outbox.try_send(refusal(&error));
             }
         };
+        *self.connections.borrow_mut().entry(uid).or_default() += 1;
         // A client that has left is no fault of the daemon's.
         let _ = tokio::join!(speak, listen);
+        *self.connections.borrow_mut().entry(uid).or_insert(1) -= 1;
     }
 
     async fn listen(
@@ -165,9 +170,13 @@ impl Server {
                 Ok(Answer::Later(outcome)) => {
                     Message::Answer(outcome.await.unwrap_or("revoked".into()).into())
                 }
-                Err(error) => Message::Refusal(format!("{error:#}")),
+                Err(error) => refusal(&error),
             };
             outbox.send(message).await?;
+            // An answer can be large, so a client that does not read gets only a few.
+            while QUEUED_MESSAGES - outbox.capacity() > UNREAD_ANSWERS {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
             // One busy client must not keep the others waiting.
             tokio::task::yield_now().await;
         }
@@ -187,9 +196,15 @@ fn parse(line: &[u8]) -> Result<Request> {
     Ok(serde_json::from_slice::<Envelope>(line)?.request)
 }
 
+/// It may quote the request, so it is cut short.
+fn refusal(error: &anyhow::Error) -> Message {
+    Message::Refusal(format!("{:.1000}", format!("{error:#}")))
+}
+
 impl Host {
     /// The daemon's own chores. A failure in one domain keeps none of the others waiting.
     fn tick(&mut self, ticks: u64) -> Result<()> {
+        self.cgroups = Default::default();
         self.report_denials(false);
         let mut outcome = self.close_expired(boot_ns()).and(self.advance_closings());
         let is_sweep = ticks.is_multiple_of(TICKS_A_SWEEP);

@@ -320,7 +320,7 @@ impl Host {
                 .ok()
                 .map(|file| file.ino())
         };
-        let numbers = |pid: u32| proc_entry(pid)?.status().ok()?.nspid;
+        let numbers = |pid: u32| crate::process::status(pid)?.nspid;
         // The backend's namespace is the outermost that the domain has.
         let members = record.adopted.iter().flat_map(|_| record.cgroup.pids());
         let outermost = members

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::host::Host;
 use super::targets::{describe, is_open, process_of, tokens};
 use crate::confine::KernelEvent;
-use crate::process::{Handle, Process, proc_entry};
+use crate::process::{Handle, Process, proc_entry, status};
 
 const DETACH_GRACE: Duration = Duration::from_secs(5);
 const KILL_GRACE: Duration = Duration::from_secs(5);
@@ -102,6 +102,19 @@ impl Host {
         for key in self.keys_where(|_, entry| entry.rights == Rights::NONE) {
             self.end_traces(key, "revoked");
         }
+        let lacks_control = |key: &EntryKey| {
+            self.entry(key)
+                .is_some_and(|entry| !entry.rights.contains(Rights::CONTROL))
+        };
+        let traced: Vec<_> = self
+            .traces()
+            .into_iter()
+            .map(|trace| trace.key)
+            .filter(lacks_control)
+            .collect();
+        for key in traced {
+            self.end_traces(key, "control withdrawn");
+        }
     }
 
     pub fn close_expired(&mut self, now_ns: u64) -> Result<()> {
@@ -186,9 +199,7 @@ impl Host {
         for (tracee, key) in self.held_processes() {
             let threads = proc_entry(tracee.pid).and_then(|entry| entry.tasks().ok());
             for thread in threads.into_iter().flatten().flatten() {
-                let tracer = thread
-                    .status()
-                    .ok()
+                let tracer = status(thread.tid.cast_unsigned())
                     .and_then(|status| Process::with_pid(status.tracerpid.cast_unsigned()));
                 // The operator's own debugger is not ours to end.
                 if let Some(tracer) = tracer.and_then(|tracer| Handle::open(tracer.pid, None).ok())

@@ -15,6 +15,9 @@ use std::process::Command;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+const F_SETSIG: libc::c_int = 10;
+const F_GETSIG: libc::c_int = 11;
+
 fn checked(result: impl Into<i64>) -> io::Result<()> {
     match result.into() {
         0.. => Ok(()),
@@ -84,7 +87,6 @@ pub fn make_mounts_read_only(path: &Path) -> io::Result<()> {
 
 /// Whether any process has `file` open for writing. Only its owner, or root, may ask.
 pub fn has_writers(file: BorrowedFd<'_>) -> io::Result<bool> {
-    const F_SETSIG: libc::c_int = 10;
     let control = |command, argument: libc::c_int| {
         // SAFETY: these commands take an integer and touch no memory of ours.
         checked(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) })
@@ -95,5 +97,34 @@ pub fn has_writers(file: BorrowedFd<'_>) -> io::Result<bool> {
         Ok(()) => control(libc::F_SETLEASE, libc::F_UNLCK).map(|()| false),
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(true),
         Err(error) => Err(error),
+    }
+}
+
+/// Whom an open file signals when it is ready, and with which signal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct SignalAim([libc::c_int; 2]);
+
+impl SignalAim {
+    pub fn of(file: BorrowedFd<'_>) -> Self {
+        // SAFETY: these commands take no argument and change nothing.
+        Self(
+            [libc::F_GETOWN, F_GETSIG]
+                .map(|command| unsafe { libc::fcntl(file.as_raw_fd(), command) }),
+        )
+    }
+
+    /// Aims `file` like this again, or at nobody where that owner has gone.
+    pub fn restore(self, file: BorrowedFd<'_>) {
+        let Self([owner, signal]) = self;
+        if self != Self::of(file) {
+            for (command, value) in [
+                (libc::F_SETOWN, 0),
+                (F_SETSIG, signal),
+                (libc::F_SETOWN, owner),
+            ] {
+                // SAFETY: these commands take an integer and touch no memory of ours.
+                unsafe { libc::fcntl(file.as_raw_fd(), command, value) };
+            }
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use crate::audit::Retention;
 use crate::cli::{Globals, print};
 use crate::confine::Unproven;
 use crate::daemon::{self, Options};
@@ -14,6 +15,8 @@ pub(in crate::cli) struct Daemon {
     /// For a guard that starts the daemon: closes standard output when ready, or says there why not
     #[arg(long, hide = true)]
     on_demand: bool,
+    #[command(flatten)]
+    retention: Retention,
 }
 
 impl Daemon {
@@ -22,6 +25,12 @@ impl Daemon {
             state_dir: globals.state_dir.as_deref(),
             group: self.group.as_deref(),
             on_demand: self.on_demand,
+            // The guards that share its log may have been told to keep more.
+            retention: if self.on_demand {
+                Retention::FOREVER
+            } else {
+                self.retention
+            },
         };
         if !self.on_demand {
             return daemon::run(options, || Ok(()))

@@ -1,6 +1,8 @@
 //! Groups in the cgroup v2 tree.
 
+use std::ffi::OsStr;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
@@ -48,9 +50,13 @@ impl Cgroup {
     }
 
     pub fn of_process(pid: u32) -> io::Result<Self> {
-        let groups = std::fs::read_to_string(format!("/proc/{pid}/cgroup"))?;
-        let path = groups.lines().find_map(|line| line.strip_prefix("0::"));
-        Self::named(Path::new(path.ok_or(io::ErrorKind::NotFound)?))
+        let groups = std::fs::read(format!("/proc/{pid}/cgroup"))?;
+        let path = groups
+            .split(|byte| *byte == b'\n')
+            .find_map(|line| line.strip_prefix(b"0::"));
+        Self::named(Path::new(OsStr::from_bytes(
+            path.ok_or(io::ErrorKind::NotFound)?,
+        )))
     }
 
     pub fn folder(&self) -> &Path {
@@ -138,8 +144,12 @@ impl Cgroup {
         self.read("cgroup.events").contains("frozen 1")
     }
 
-    pub fn is_populated(&self) -> bool {
-        self.read("cgroup.events").contains("populated 1")
+    /// False where that cannot be told.
+    pub fn is_empty(&self) -> bool {
+        match std::fs::read_to_string(self.0.join("cgroup.events")) {
+            Ok(events) => events.contains("populated 0"),
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        }
     }
 
     pub fn remove(&self) -> io::Result<()> {

@@ -19,10 +19,18 @@ pub(super) const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum DaemonError {
-    #[error("cannot reach the daemon at {SOCKET}: {0}; see `guard doctor`")]
-    Unreachable(#[from] io::Error),
+    #[error(
+        "this needs the ebpf tier, whose daemon does not answer at {SOCKET}: {0}; see `guard doctor`"
+    )]
+    Unreachable(io::Error),
     #[error("{0}")]
     Refused(String),
+}
+
+impl From<io::Error> for DaemonError {
+    fn from(error: io::Error) -> Self {
+        Self::Unreachable(error)
+    }
 }
 
 impl From<serde_json::Error> for DaemonError {
@@ -199,6 +207,9 @@ pub async fn act_on<T: DeserializeOwned>(name: &str, action: Action) -> Result<T
 
 /// Has the daemon put this process, which must have one thread, in `domain`.
 pub(in crate::confine) fn join(domain: u64) -> io::Result<()> {
+    if !nix::unistd::geteuid().is_root() {
+        nix::sys::prctl::set_no_new_privs()?;
+    }
     let unreachable = |cause| io::Error::other(DaemonError::Unreachable(cause));
     let mut stream = std::os::unix::net::UnixStream::connect(SOCKET).map_err(unreachable)?;
     stream.set_read_timeout(Some(ANSWER_DEADLINE))?;

@@ -18,6 +18,7 @@ use rustix::process::{self as raw, WaitOptions};
 
 use super::{ENTRANT, Orders, Report, exit_code, helper_command, json_line};
 use crate::process::{Handle, descendants};
+use crate::sys::SignalAim;
 
 /// Time for a debugger to take its breakpoints out and detach.
 const TERM_GRACE: Duration = Duration::from_secs(3);
@@ -29,6 +30,9 @@ pub(super) fn run(
     command: &[OsString],
     lifeline: &mut UnixStream,
 ) -> io::Result<u8> {
+    let streams = (io::stdin(), io::stdout(), io::stderr());
+    let streams = [streams.0.as_fd(), streams.1.as_fd(), streams.2.as_fd()];
+    let aims = streams.map(SignalAim::of);
     let started = Keeper::start(orders, command);
     let report: Report = match &started {
         Ok(keeper) => Ok(keeper.backend),
@@ -40,6 +44,10 @@ pub(super) fn run(
     };
     let watched = told.and_then(|()| keeper.watch(lifeline));
     keeper.end_all();
+    // These files outlive the domain, and it may have aimed their signals at an outsider.
+    aims.into_iter()
+        .zip(streams)
+        .for_each(|(aim, stream)| aim.restore(stream));
     watched.map(|()| keeper.code.unwrap_or(u8::MAX))
 }
 
@@ -79,9 +87,11 @@ impl Keeper {
             return Err(io::Error::other(complaint));
         }
         // The guard must see the end of the backend's streams when the backend closes them.
-        let nothing = File::options().read(true).write(true).open("/dev/null")?;
-        nix::unistd::dup2_stdin(&nothing)?;
-        nix::unistd::dup2_stdout(&nothing)?;
+        if !orders.keep_terminal {
+            let nothing = File::options().read(true).write(true).open("/dev/null")?;
+            nix::unistd::dup2_stdin(&nothing)?;
+            nix::unistd::dup2_stdout(&nothing)?;
+        }
         Ok(Self {
             signals,
             backend: entrant.id(),
