@@ -29,9 +29,10 @@ pub fn in_guests(kernels: &[String], filters: &[String]) -> Result<()> {
     let filters = filters.join(" ");
     let script = format!(
         "{}export GUARD_TEST_DOCKER={} GUARD_TEST_PACKAGE={}\n\
-         /mnt/lab/bin/deps/vm --test-threads=1 {filters}\n\
+         bin/deps/vm --test-threads=1 {filters} || failed=1\n\
+         bin/deps/operator --test-threads=1 --ignored {filters}\n\
          test -z \"$failed\"\n",
-        build.preamble(&["vm"])?,
+        build.preamble(&["vm", "operator"])?,
         quoted(apt::unpacked("docker", "bookworm", &DOCKER)?),
         quoted(package),
     );
@@ -70,7 +71,13 @@ impl GuestBuild {
         let tools = tools::install(&["vm".into(), "gdb-mcp".into()])?;
         let mut build: Command = cargo();
         build.args(["test", "--locked", "--no-run", "--features", "tools,vm"]);
-        build.args(["--test", "vm", "--message-format=json-render-diagnostics"]);
+        build.args([
+            "--test",
+            "vm",
+            "--test",
+            "operator",
+            "--message-format=json-render-diagnostics",
+        ]);
         let artifacts = build
             .read()?
             .lines()

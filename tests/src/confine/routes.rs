@@ -94,14 +94,8 @@ pub const OPEN_ROUTES: [&str; 3] = [
 
 impl Route {
     /// Sees the route work for `control`, then gives what `confined` answers. Its victim stays as it was.
-    pub fn try_both(
-        &self,
-        control: &mut Probe,
-        confined: &mut Probe,
-        new_victim: impl Fn() -> Probe,
-    ) -> String {
+    pub fn try_both(&self, control: &mut Probe, confined: &mut Probe, mut victim: Probe) -> String {
         let line = self.line;
-        let mut victim = new_victim();
         let before = victim.state();
         let answer = confined.aim(line, &victim);
         assert_eq!(
@@ -137,7 +131,7 @@ pub fn check_landlock(
             Open => false,
         };
         if is_claimed {
-            let answer = route.try_both(control, confined, &new_victim);
+            let answer = route.try_both(control, confined, new_victim());
             assert!(
                 ["EPERM", "EACCES", route.answer].contains(&&*answer),
                 "`{}` gave {answer}",

@@ -1,1 +1,4 @@
-//! x
+//! Confinement that needs no privilege: the Landlock tier, and launching and ending a domain.
+
+mod landlock;
+mod launch;

@@ -1,1 +1,21 @@
-//! x
+//! The eBPF tier and all self-protection, as root on a kernel of their own: `cargo xtask vm`.
+//!
+//! The tests share one daemon, and so run one at a time.
+
+mod adoption;
+mod attach_cap;
+mod containers;
+mod coverage;
+mod debugging;
+mod events;
+mod guest;
+mod landlock;
+mod package;
+mod restarts;
+mod revocation;
+mod scale;
+mod selectors;
+mod self_protection;
+mod story;
+mod targets;
+mod users;

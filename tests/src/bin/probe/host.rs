@@ -57,7 +57,10 @@ pub fn obey(verb: &str, words: &[&str]) -> Option<Outcome> {
             libc::makedev(7, 0),
         )),
         // BPF_PROG_GET_NEXT_ID, the first step towards detaching a program.
-        "bpf" => done(call(libc::SYS_bpf, &[11, address(&[0u64; 2]), 16])),
+        "bpf" => done(call(
+            libc::SYS_bpf,
+            &[11, vec![0u64; 2].as_mut_ptr() as i64, 16],
+        )),
         // Without the capability the answer is EPERM; with it, that there is no such module.
         "delete_module" => match call(
             libc::SYS_delete_module,
@@ -136,5 +139,38 @@ fn type_into_terminal() -> Outcome {
             libc::TIOCSTI as i64,
             address(&b'x'),
         ],
+    ))
+}
+
+/// Makes this process's kernel look like one without Landlock and `bpf`, and any daemon absent.
+pub fn lose_both_tiers() -> Outcome {
+    let step = |code: u32, skip: u8, value: u32| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: skip,
+        k: value,
+    };
+    let mut filter = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
+    for number in [
+        libc::SYS_landlock_create_ruleset,
+        libc::SYS_bpf,
+        libc::SYS_connect,
+    ] {
+        filter.push(step(libc::BPF_JMP | libc::BPF_JEQ, 1, number as u32));
+        filter.push(step(
+            libc::BPF_RET,
+            0,
+            libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32,
+        ));
+    }
+    filter.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
+    let program = libc::sock_fprog {
+        len: filter.len() as u16,
+        filter: filter.as_mut_ptr(),
+    };
+    nix::sys::prctl::set_no_new_privs()?;
+    done(call(
+        libc::SYS_seccomp,
+        &[libc::SECCOMP_SET_MODE_FILTER.into(), 0, address(&program)],
     ))
 }

@@ -38,6 +38,12 @@ struct Probe {
 
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
+    if let [verb, program, rest @ ..] = &arguments[..]
+        && verb == "without_tiers"
+    {
+        host::lose_both_tiers().unwrap();
+        panic!("{}", Command::new(program).args(rest).exec());
+    }
     let mut probe = Probe {
         page: sys::page(),
         held: None,
@@ -78,6 +84,7 @@ impl Probe {
                     .join()
                     .unwrap()
             }),
+            "odd_name" => done(nix::sys::prctl::set_name(c"not-utf8-\xff")),
             "ignore_sigterm" => {
                 sys::count_signals(&[libc::SIGTERM]);
                 Ok(String::new())

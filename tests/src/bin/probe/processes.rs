@@ -23,6 +23,8 @@ pub fn obey(verb: &str, words: &[&str], page: &[AtomicU64; 512]) -> Outcome {
             .unwrap_or(0)
     };
     let (pid, remote): (i64, i64) = (number(0), number(1));
+    // What a write puts in place of the canary.
+    page[8].store(7, Ordering::SeqCst);
     let scratch = address(&page[8]);
     let fill = |values: &[i64]| {
         for (slot, value) in page[16..].iter().zip(values) {
@@ -116,6 +118,7 @@ pub fn obey(verb: &str, words: &[&str], page: &[AtomicU64; 512]) -> Outcome {
             call(libc::SYS_pidfd_send_signal, &[pidfd, USR1])
         })),
         "sigio" => sigio(pid),
+        "aim_stderr" => aim_signals(2, pid),
         "prlimit" => done(call(
             libc::SYS_prlimit64,
             &[pid, libc::RLIMIT_NOFILE.into(), fill(&[99, 99])],
@@ -153,14 +156,25 @@ fn stack_address(pid: i64) -> Outcome {
 /// Has the kernel signal `pid` because a pipe became readable. No error tells of a refusal.
 fn sigio(pid: i64) -> Outcome {
     let (reader, mut writer) = std::io::pipe().map_err(errno)?;
-    let control = |command: i32, argument| {
-        call(
-            libc::SYS_fcntl,
-            &[reader.as_raw_fd().into(), command.into(), argument],
-        )
-    };
-    control(libc::F_SETOWN, pid)?;
-    control(libc::F_SETFL, libc::O_ASYNC.into())?;
+    aim_signals(reader.as_raw_fd(), pid)?;
     writer.write_all(b"x").map_err(errno)?;
-    done(control(libc::F_SETFL, 0))
+    done(call(
+        libc::SYS_fcntl,
+        &[reader.as_raw_fd().into(), libc::F_SETFL.into(), 0],
+    ))
+}
+
+fn aim_signals(descriptor: i32, pid: i64) -> Outcome {
+    call(
+        libc::SYS_fcntl,
+        &[descriptor.into(), libc::F_SETOWN.into(), pid],
+    )?;
+    done(call(
+        libc::SYS_fcntl,
+        &[
+            descriptor.into(),
+            libc::F_SETFL.into(),
+            libc::O_ASYNC.into(),
+        ],
+    ))
 }

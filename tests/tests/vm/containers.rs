@@ -1,0 +1,198 @@
+//! Real containers, run by Debian's Docker as pwno-mcp is: with CAP_SYS_PTRACE and CAP_SYS_ADMIN.
+
+use std::process::{Child, Command, Stdio};
+
+use guard_tests::confine::{Probe, probe, signal};
+use guard_tests::{Lab, operator, wait_for, wire};
+use serde_json::json;
+
+use crate::guest::{self, Domain, report, shell};
+
+struct Docker(Child);
+
+impl Docker {
+    /// With an image `empty`, whose containers get the host's programs as read-only mounts.
+    fn start(lab: &Lab) -> Self {
+        let (files, root) = (
+            std::env::var("GUARD_TEST_DOCKER").unwrap(),
+            lab.path("docker"),
+        );
+        let root = root.display();
+        shell(&format!(
+            "ln -sf {files}/usr/bin/* {files}/usr/sbin/* /usr/local/bin/; mkdir -p {root}/image; cd {root}/image; ln -s usr/lib usr/lib64 usr/bin ."
+        ));
+        let mut daemon = Command::new("dockerd");
+        daemon.args([
+            "--bridge=none",
+            "--iptables=false",
+            "--storage-driver=vfs",
+            "--log-level=error",
+            "--config-file=/dev/null",
+        ]);
+        let docker = Self(
+            daemon
+                .arg(format!("--data-root={root}/data"))
+                .stdin(Stdio::null())
+                .spawn()
+                .unwrap(),
+        );
+        shell(&format!(
+            "for try in $(seq 600); do test -S /run/docker.sock && break; sleep 1; done
+             tar -cC {root}/image . | docker import - empty"
+        ));
+        docker
+    }
+
+    fn run(name: &str, flags: &[&str]) -> Probe {
+        let mut run = Command::new("docker");
+        run.args([
+            "run",
+            "-i",
+            "--name",
+            name,
+            "--network=none",
+            "--cap-add=SYS_PTRACE",
+            "--cap-add=SYS_ADMIN",
+        ]);
+        run.args([
+            "--security-opt=apparmor=unconfined",
+            "-v",
+            "/usr:/usr:ro",
+            "-v",
+            "/mnt/lab/bin:/mnt/lab/bin:ro",
+        ]);
+        Probe::start(run.args(flags).arg("empty").arg(probe()))
+    }
+}
+
+impl Drop for Docker {
+    fn drop(&mut self) {
+        signal(self.0.id(), nix::sys::signal::Signal::SIGTERM);
+        self.0.wait().unwrap();
+    }
+}
+
+/// One test, as Docker takes long to start under emulation.
+#[test]
+fn docker() {
+    let lab = guest::lab();
+    let _docker = Docker::start(&lab);
+    a_container_that_sees_the_hosts_processes_is_confined(&lab);
+    a_container_with_its_own_pids(&lab);
+}
+
+fn a_container_that_sees_the_hosts_processes_is_confined(lab: &Lab) {
+    let mut victim = Probe::unguarded();
+    let mut backend = Docker::run(
+        "open",
+        &["--pid=host", "-v", "/run/docker.sock:/docker.sock"],
+    );
+    for line in ["attach PID", "connect /docker.sock", "fsmount"] {
+        assert_eq!(backend.aim(line, &victim), "ok", "the control of `{line}`");
+    }
+    let adopted = operator::output(lab, &["adopt", "--container", "open"]);
+    assert!(!adopted.contains("root on the host's files"), "{adopted}");
+    let mut later = Probe::start(
+        Command::new("docker")
+            .args(["exec", "-i", "open"])
+            .arg(probe()),
+    );
+    let before = victim.state();
+    for process in [&mut backend, &mut later] {
+        for line in [
+            "attach PID",
+            "vm_write PID ADDRESS",
+            "kill PID",
+            "connect /docker.sock",
+            "fsmount",
+        ] {
+            assert_eq!(process.aim(line, &victim), "EPERM", "`{line}`");
+        }
+    }
+    assert_eq!(victim.state(), before);
+    assert_eq!(backend.aim("attach PID", &later), "ok");
+    assert_eq!(later.aim("attach PID", &backend), "ok");
+
+    operator::output(lab, &["allow", "open", &victim.pid.to_string()]);
+    assert_eq!(later.aim("vm_write PID ADDRESS", &victim), "ok");
+    operator::output(lab, &["release", "open"]);
+}
+
+fn a_container_with_its_own_pids(lab: &Lab) {
+    let mut backend = Docker::run("closed", &["-v", "/etc:/host-etc"]);
+    assert_eq!(backend.pid, 1);
+    let on_the_host = shell("docker inspect -f '{{.State.Pid}}' closed");
+    let mut debugger = Domain::with_policy("targets: [{container: closed, rights: [read]}]");
+    let read = format!("vm_read {on_the_host} {}", backend.canary);
+    assert_eq!(debugger.backend.ask(&read), "ok");
+
+    assert!(
+        operator::output(lab, &["adopt", "--container", "closed"])
+            .contains("root on the host's files")
+    );
+    assert_eq!(debugger.backend.ask(&read), "EPERM");
+    let child = backend.number("child");
+    assert_eq!(backend.ask(format!("attach {child}")), "ok");
+    assert_eq!(
+        report("closed").unwrap()["members"]
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
+
+    // As runc does from 1.4: into the cgroup first, then an exec, and only then the namespaces.
+    let mut runtime = Probe::unguarded();
+    let cgroup = report("closed").unwrap()["cgroup"]
+        .as_str()
+        .unwrap()
+        .to_owned();
+    std::fs::write(format!("{cgroup}/cgroup.procs"), runtime.pid.to_string()).unwrap();
+    let enter = format!(
+        "nsenter --target {on_the_host} --mount {}",
+        probe().display()
+    );
+    assert_eq!(
+        runtime.ask(format!("sh {enter} setns {on_the_host}")),
+        "ok EPERM"
+    );
+    assert_eq!(runtime.aim("attach PID", &Probe::unguarded()), "EPERM");
+    drop(runtime);
+
+    // The proxy reads PID 1 as the container does: its own first process, and not the host's init.
+    let line = wire::server(lab);
+    let server = wire::Client::spawn(
+        Command::new(&line[0])
+            .args(&line[1..])
+            .args(["--http", "127.0.0.1:0"]),
+    );
+    let url = server
+        .stderr_line("listening on")
+        .split_whitespace()
+        .last()
+        .unwrap()
+        .to_owned();
+    lab.write(
+        "policy.yaml",
+        "version: \"1\"\ndefault: deny\ntools: {attach: {arguments: {pid: {pid: control}}}}",
+    );
+    let mut client = wire::Client::spawn(lab.guard().args([
+        "run",
+        "-c",
+        "policy.yaml",
+        "--name",
+        "closed",
+        "--upstream",
+        &url,
+    ]));
+    client.initialize();
+    for (pid, passes) in [(1, true), (child, true), (std::process::id(), false)] {
+        let response = client.call("attach", json!({ "pid": pid }));
+        assert_eq!(wire::succeeded(&response), passes, "{response}");
+    }
+    client.close();
+    wait_for("the adopted domain to lose its guard", || {
+        report("closed").unwrap()["guard"].is_null().then_some(())
+    });
+    operator::output(lab, &["release", "closed"]);
+}
