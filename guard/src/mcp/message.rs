@@ -429,6 +429,14 @@ mod tests {
     }
 
     #[test]
+    fn repairs_only_a_servers_invalid_utf8() {
+        let line = Bytes::from_static(b"{\"jsonrpc\":\"2.0\",\"id\":1,\"result\":\"\xff\"}");
+        assert!(Message::parse(line.clone(), Peer::Client).is_err());
+        let repaired = Message::parse(line, Peer::Server).unwrap();
+        assert_eq!(repaired.text(Field::Result).unwrap(), "\u{fffd}");
+    }
+
+    #[test]
     fn leaves_vendor_messages_and_odd_results_alone() {
         assert!(
             parse(

@@ -1,4 +1,5 @@
 //! The fixture server on Streamable HTTP at `/mcp`, and on HTTP+SSE at `/sse`.
+//! `/mcp/` and `/moved` redirect to `/mcp`.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -159,6 +160,9 @@ impl Server {
                 .and_then(|body| self.fixture.receive(&body).pop())
                 .unwrap_or_default();
             match path.split_once('=') {
+                _ if ["/mcp/", "/moved"].contains(&path) => {
+                    stream.whole(307, "location: /mcp\r\n", "")
+                }
                 _ if path == "/sse" => self.open_sse(&stream),
                 Some(("/message?session", session)) => {
                     self.post_sse(session, message.clone(), &stream)

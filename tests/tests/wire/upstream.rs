@@ -250,3 +250,16 @@ fn a_launched_http_server_is_confined() {
         assert_eq!(reads(&std::process::id().to_string()), may_read, "{tier}");
     }
 }
+
+#[test]
+fn only_a_redirect_of_the_final_slash_is_followed() {
+    let lab = Lab::default();
+    let upstream = Upstream::start(&lab, &[]);
+    let handshake = |path| {
+        let mut client =
+            Client::spawn(wire::run(&lab, ALLOW_ALL).args(["--upstream", &upstream.url(path)]));
+        client.exchange(&wire::initialize(wire::LEGACY))
+    };
+    assert!(succeeded(&handshake("/mcp/")));
+    assert!(text(&handshake("/moved")).contains("HTTP 307"));
+}
