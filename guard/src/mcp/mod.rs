@@ -17,7 +17,6 @@ mod shape;
 
 pub use edit::Edits;
 pub use id::Id;
-pub use json::{MAX_DEPTH, MAX_VALUES};
 pub use message::{Malformed, Message, Packet, Peer, Role};
 pub use method::Method;
 pub use salvage::{Remains, Salvage};

@@ -134,6 +134,9 @@ impl Client {
             };
             let frame =
                 frame.ok_or_else(|| unexpected(&format!("ended before it answered {method}")))?;
+            if frame.is_too_large() {
+                return Err(unexpected("sent a message that is too large"));
+            }
             let Ok(Packet::Single(message)) = frame.parse(Peer::Server) else {
                 continue;
             };
