@@ -10,7 +10,7 @@ use super::supervisor::Supervisor;
 use super::{Refusal, lock, refusal};
 use crate::audit::Event;
 use crate::confine::Tier;
-use crate::process::Process;
+use crate::process::{self, Process};
 
 /// How long a backend may take to complete an attach that it has reported.
 const ATTACH_PATIENCE: Duration = Duration::from_secs(15);
@@ -131,10 +131,7 @@ impl Targets {
             if opened.since.elapsed() >= opened.lifetime {
                 return false;
             }
-            let is_done = match is_traced(opened.process.pid) {
-                Some(traced) => opened.is_done(traced, detached),
-                None => detached && opened.is_done(false, true),
-            };
+            let is_done = opened.is_done(is_traced(opened.process.pid), detached);
             done.extend(is_done.then(|| opened.process.clone()));
             !is_done
         });
@@ -155,10 +152,9 @@ impl Targets {
     }
 }
 
-/// `None` where the process has gone or /proc hides it.
-fn is_traced(pid: u32) -> Option<bool> {
-    let process = procfs::process::Process::new(pid.try_into().ok()?).ok()?;
-    Some(process.status().ok()?.tracerpid != 0)
+/// False where the process has gone or /proc hides it: in doubt, a target closes.
+fn is_traced(pid: u32) -> bool {
+    process::status(pid).is_some_and(|status| status.tracerpid != 0)
 }
 
 #[cfg(test)]
