@@ -12,14 +12,22 @@ pub const MAX_DEPTH: usize = 128;
 /// How many values a strictly read text may hold. This bounds the memory of judging it.
 pub const MAX_VALUES: usize = 1_000_000;
 
+/// JavaScript takes members from under the first. `serde_json` puts other values in the place of
+/// the rest, so a Rust server, the log's reader or an approver would see a different call.
+const MAGIC_KEYS: [&str; 3] = [
+    "__proto__",
+    "$serde_json::private::RawValue",
+    "$serde_json::private::Number",
+];
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("not valid JSON at byte {0}")]
     Syntax(usize),
     #[error("the key {0:?} appears twice in one object")]
     Duplicate(String),
-    #[error("the key \"__proto__\" means different things to different parsers")]
-    Prototype,
+    #[error("the key {0:?} means different things to different parsers")]
+    MagicKey(&'static str),
     #[error("nested more than {MAX_DEPTH} levels deep")]
     TooDeep,
     #[error("more than {MAX_VALUES} values")]
@@ -164,8 +172,10 @@ impl<'a> Reader<'a> {
         let outer = self.keys.len();
         self.sequence(b'{', b'}', |reader| {
             let key = reader.decoded_string()?;
-            if reader.rigor == Rigor::Strict && key == "__proto__" {
-                return Err(Error::Prototype);
+            if reader.rigor == Rigor::Strict
+                && let Some(magic) = MAGIC_KEYS.iter().find(|magic| **magic == key)
+            {
+                return Err(Error::MagicKey(magic));
             }
             if reader.keys.len() >= MAX_VALUES {
                 return Err(Error::TooManyValues);
@@ -426,12 +436,12 @@ mod tests {
         assert_eq!(tree("1e999"), Err(Error::Overflow(0)));
         assert_eq!(tree(r#""\ud83d\ude00""#), Ok(json!("😀")));
         assert_eq!(tree(r#""\ud83d""#), Err(Error::Surrogate(0)));
-        assert_eq!(tree(r#"{"__proto__":{}}"#), Err(Error::Prototype));
-        assert!(
-            tree(r#"{"$serde_json::private::RawValue":"5"}"#)
-                .unwrap()
-                .is_object()
-        );
+        for key in MAGIC_KEYS {
+            assert_eq!(
+                tree(&format!(r#"{{"{key}":"5"}}"#)),
+                Err(Error::MagicKey(key))
+            );
+        }
     }
 
     proptest! {

@@ -95,6 +95,11 @@ fn send_malformed_messages(pairing: Pairing) {
         (arguments("[]"), -32602, json!(7)),
         (arguments(r#"{"a":1e999}"#), -32600, json!(7)),
         (arguments(r#"{"a":{"b":1,"\u0062":2}}"#), -32600, json!(7)),
+        (
+            arguments(r#"{"pid":{"$serde_json::private::RawValue":"1"}}"#),
+            -32600,
+            json!(7),
+        ),
         (arguments(&deep), -32600, json!(7)),
         (with(r#"{"name":"a","Name":"b"}"#), -32600, json!(7)),
         (with(r#"{"name":"a"},"Method":"ping""#), -32600, json!(7)),
