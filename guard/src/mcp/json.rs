@@ -324,13 +324,20 @@ impl<'a> Reader<'a> {
 
 /// How many bytes pass before a quote, a backslash or a control character.
 fn plain_run(bytes: &[u8]) -> usize {
-    const BLOCK: usize = 32;
-    let special = |byte: &u8| (*byte < 0x20) | (*byte == b'"') | (*byte == b'\\');
-    // With no early exit inside a block, the compiler checks it with vector instructions.
-    let plain = |block: &&[u8; BLOCK]| !block.iter().fold(false, |any, byte| any | special(byte));
-    let whole = bytes.as_chunks().0.iter().take_while(plain).count() * BLOCK;
-    let rest = bytes.get(whole..).unwrap_or_default();
-    whole + rest.iter().position(special).unwrap_or(rest.len())
+    let each = |byte: u8| u64::from_le_bytes([byte; 8]);
+    let (words, rest) = bytes.as_chunks();
+    for (index, word) in words.iter().enumerate() {
+        // A special byte borrows, which sets its top bit. Only the bytes after it can be false hits.
+        let word = u64::from_le_bytes(*word);
+        let equal = |byte| (word ^ each(byte)).wrapping_sub(each(1));
+        let borrowed = word.wrapping_sub(each(0x20)) | equal(b'"') | equal(b'\\');
+        let hits = borrowed & !word & each(0x80);
+        if hits != 0 {
+            return index * 8 + hits.trailing_zeros() as usize / 8;
+        }
+    }
+    let plain = |byte: &&u8| !matches!(byte, ..0x20 | b'"' | b'\\');
+    words.len() * 8 + rest.iter().take_while(plain).count()
 }
 
 /// The value of a checked string token. `None` for another kind of token or a lone surrogate.
@@ -415,6 +422,19 @@ mod tests {
         );
         assert_eq!(read(text, Rigor::Lenient), Ok(()));
         assert_eq!(read(r#"{"a":{"a":1},"b":{"a":1}}"#, Rigor::Strict), Ok(()));
+    }
+
+    #[test]
+    fn a_plain_run_ends_at_the_first_special_byte_whatever_precedes_it() {
+        let is_special = |byte: &u8| *byte < 0x20 || b"\"\\".contains(byte);
+        for [first, second] in (0..=u16::MAX).map(u16::to_le_bytes) {
+            for place in [0, 7, 16] {
+                let mut bytes = [b'a'; 19];
+                (bytes[place], bytes[place + 1]) = (first, second);
+                let expected = bytes.iter().position(is_special).unwrap_or(bytes.len());
+                assert_eq!(plain_run(&bytes), expected);
+            }
+        }
     }
 
     #[test]

@@ -141,7 +141,8 @@ const ERROR: Shape = Shape(&[
 /// What one pass over a message found.
 #[derive(Debug)]
 pub struct Outline {
-    spans: [Option<Span>; FIELDS],
+    /// Empty where a member is absent. With options, this would outgrow the allocator's fast path.
+    spans: [Span; FIELDS],
     /// `params.arguments`, if it was asked for.
     pub arguments: Value,
     /// A key that matters in every message, written in another case. Some parsers take it for
@@ -154,7 +155,7 @@ pub struct Outline {
 impl Outline {
     pub fn read(reader: &mut Reader, decode_arguments: bool) -> Result<Box<Self>, Error> {
         let mut outline = Box::new(Self {
-            spans: [None; FIELDS],
+            spans: [Span { start: 0, end: 0 }; FIELDS],
             arguments: Value::Null,
             critical_twin: None,
             inner_twin: None,
@@ -164,7 +165,7 @@ impl Outline {
     }
 
     pub fn span(&self, field: Field) -> Option<Span> {
-        self.spans[field as usize]
+        Some(self.spans[field as usize]).filter(|span| span.start < span.end)
     }
 
     fn walk(&mut self, reader: &mut Reader, shape: &Shape, decode: bool) -> Result<(), Error> {
@@ -187,7 +188,7 @@ impl Outline {
                 Field::Arguments if decode => reader.tree().map(|tree| self.arguments = tree),
                 _ => self.walk(reader, inner, decode),
             })?;
-            self.spans[*field as usize] = Some(span);
+            self.spans[*field as usize] = span;
             Ok(())
         })
     }

@@ -12,6 +12,7 @@ pub mod sse;
 mod tls;
 
 use std::path::PathBuf;
+use std::task::Poll;
 
 pub use body::Body;
 pub use frame::{Frame, Gather};
@@ -51,3 +52,16 @@ impl Error {
 pub trait Stream: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Sync + Unpin {}
 
 impl<T: tokio::io::AsyncRead + tokio::io::AsyncWrite + Send + Sync + Unpin> Stream for T {}
+
+/// Goes to the back of the run queue. Tokio's `yield_now` would also poll for I/O, a system call.
+pub async fn let_others_run() {
+    let mut waited = false;
+    std::future::poll_fn(|task| {
+        if std::mem::replace(&mut waited, true) {
+            return Poll::Ready(());
+        }
+        task.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}

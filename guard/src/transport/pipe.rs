@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::sync::oneshot;
 
-use super::{Frame, Gather, Inbox};
+use super::{Frame, Gather, Inbox, let_others_run};
 
 /// The capacity of a pipe.
 const READ_SIZE: usize = 64 << 10;
@@ -48,7 +48,10 @@ impl<R: AsyncRead + Unpin> Lines<R> {
             }
             self.line.push(rest);
             self.buffer.clear();
-            self.consumed = 0;
+            // The last line is passed on first: the next read will most likely find nothing.
+            if std::mem::take(&mut self.consumed) > 0 {
+                let_others_run().await;
+            }
             if !matches!(self.source.read_buf(&mut self.buffer).await, Ok(1..)) {
                 return Some(self.line.take()).filter(|last| !last.is_blank());
             }

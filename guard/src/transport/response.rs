@@ -88,6 +88,9 @@ impl Response {
 
     /// Reads to the end if that is near, so that the connection can be used again.
     pub async fn discard(mut self) {
+        if self.connection.is_none() {
+            return;
+        }
         let rest = async { while let Ok(Some(_)) = self.next(0).await {} };
         let _ = tokio::time::timeout(std::time::Duration::from_secs(1), rest).await;
     }

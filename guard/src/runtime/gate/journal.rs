@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
@@ -11,6 +10,7 @@ use super::lock;
 use super::metrics::Metrics;
 use crate::audit::{self, Event, Log, Loss};
 use crate::text::tell;
+use crate::transport::let_others_run;
 
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
 /// Of noise and malformed input, so many records are stored in each window.
@@ -138,17 +138,4 @@ impl Journal {
         }
         written
     }
-}
-
-/// Goes to the back of the run queue. Tokio's `yield_now` would also poll for I/O, a system call.
-async fn let_others_run() {
-    let mut waited = false;
-    std::future::poll_fn(|task| {
-        if std::mem::replace(&mut waited, true) {
-            return Poll::Ready(());
-        }
-        task.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }
