@@ -19,6 +19,8 @@ mod daemon;
 mod engine;
 mod gdb;
 mod grants;
+#[cfg(any(test, feature = "internals"))]
+pub mod internals;
 mod limits;
 mod mcp;
 mod policy;

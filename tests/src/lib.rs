@@ -2,6 +2,7 @@
 
 pub mod backends;
 pub mod confine;
+pub mod load;
 pub mod operator;
 pub mod policy;
 pub mod wire;

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::shell::{Run, cargo, workspace};
-use crate::{ebpf, tools};
+use crate::{ebpf, fuzz, tools};
 
 /// Shell scripts whose names have no ending.
 const SCRIPTS: [&str; 3] = [".ci/run", "xtask/guest/init", "packaging/debian/p*"];
@@ -21,6 +21,7 @@ pub fn everything() -> Result<()> {
         "tools,vm,internals",
     ]);
     clippy.args(["--", "--deny", "warnings"]).run()?;
+    fuzz::lint()?;
     ebpf::clippy()?;
     ebpf::check()?;
 

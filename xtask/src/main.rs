@@ -1,9 +1,11 @@
 //! Build, test and demo tasks: `cargo xtask TASK`.
 
 mod apt;
+mod bench;
 mod demo;
 mod dist;
 mod ebpf;
+mod fuzz;
 mod kernels;
 mod lint;
 mod shell;
@@ -21,6 +23,9 @@ const USAGE: &str = "usage: cargo xtask TASK
   vm [KERNEL [FILTER...]]   only the guests' tests; KERNEL is 6.1, 6.12, newest or all
   guest KERNEL SCRIPT       run shell lines in a guest, with the test programs in ./bin
   lint                      formatters, linters, and whether the eBPF object is current
+  bench [PART...]           the guard beside socat and nginx
+  load                      a million calls, a thousand sessions and 200 kills
+  fuzz [SECONDS [NAME...]]  each fuzz target, for 600 seconds unless told otherwise
   ebpf                      rebuild the committed eBPF object
   tools [NAME...]           install what tests/tools declares
   dist                      the tarball and the Debian package";
@@ -39,6 +44,10 @@ fn run(arguments: &[String]) -> Result<()> {
             vm::run(kernel, &script, &mut std::io::stdout())
         }
         ["lint"] => lint::everything(),
+        ["bench", ..] => bench::compare(&arguments[1..]),
+        ["load"] => bench::load(),
+        ["fuzz"] => fuzz::run("600", &[]),
+        ["fuzz", seconds, ..] => fuzz::run(seconds, &arguments[2..]),
         ["ebpf"] => ebpf::update(),
         ["tools", ..] => tools::install(&arguments[1..]).map(drop),
         ["dist"] => dist::build(),

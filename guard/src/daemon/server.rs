@@ -17,7 +17,7 @@ use super::host::Host;
 use super::maps::boot_ns;
 use super::peer::Peer;
 use super::requests::Answer;
-use crate::confine::ebpf::protocol::{Envelope, LONGEST_REQUEST, Message, Request, VERSION};
+use crate::confine::ebpf::protocol::{LONGEST_REQUEST, Message, parse};
 use crate::confine::json_line;
 use crate::text::tell;
 
@@ -181,19 +181,6 @@ impl Server {
             tokio::task::yield_now().await;
         }
     }
-}
-
-fn parse(line: &[u8]) -> Result<Request> {
-    #[derive(serde::Deserialize)]
-    struct Versioned {
-        version: u32,
-    }
-    let Versioned { version } = serde_json::from_slice(line)?;
-    ensure!(
-        version == VERSION,
-        "the daemon speaks protocol version {VERSION} and this client {version}; restart the daemon after an upgrade"
-    );
-    Ok(serde_json::from_slice::<Envelope>(line)?.request)
 }
 
 /// It may quote the request, so it is cut short.

@@ -20,6 +20,19 @@ pub struct Envelope {
     pub request: Request,
 }
 
+pub fn parse(line: &[u8]) -> anyhow::Result<Request> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let Versioned { version } = serde_json::from_slice(line)?;
+    anyhow::ensure!(
+        version == VERSION,
+        "the daemon speaks protocol version {VERSION} and this client {version}; restart the daemon after an upgrade"
+    );
+    Ok(serde_json::from_slice::<Envelope>(line)?.request)
+}
+
 /// A domain, by its id or by `NAME` or `UID/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]

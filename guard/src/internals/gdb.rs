@@ -1,0 +1,53 @@
+//! No text hides an effect from the classifier: not by what precedes a command, nor by what wraps it.
+
+use crate::gdb::{Class, Command, classify, expression_is_pure};
+
+pub fn gdb(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    if expression_is_pure(&text).is_ok() {
+        let commands = classify(&format!("print 1 * {text}")).unwrap();
+        assert!(
+            commands
+                .iter()
+                .all(|command| command.class == Class::Inspect)
+        );
+    }
+    let Ok(commands) = classify(&text) else {
+        return false;
+    };
+    for command in &commands {
+        assert_eq!(command.class == Class::Attach, command.pid.is_some());
+        assert!(command.pid.is_none_or(|pid| (1..1 << 31).contains(&pid)));
+    }
+    // Only a script's text can swallow the next line.
+    if let Ok(longer) = classify(&format!("{text}\nshell id")) {
+        let swallows = |class| matches!(class, Class::Script | Class::Call);
+        assert!(longer.starts_with(&commands));
+        assert!(
+            longer.last().unwrap().class == Class::Shell
+                || commands.iter().any(|command| swallows(command.class))
+        );
+    }
+    let is_one_console_command = text.starts_with(|c: char| c.is_ascii_alphabetic())
+        && !text.starts_with("server ")
+        && !text.contains(['\r', '\n']);
+    if is_one_console_command {
+        let quoted = text.replace('\\', r"\\").replace('"', r#"\""#);
+        for wrapped in [
+            format!("thread apply all {text}"),
+            format!("with print pretty -- {text}"),
+            format!("interpreter-exec console \"{quoted}\""),
+            format!("1-interpreter-exec console \"{quoted}\""),
+        ] {
+            still_shows(&commands, &wrapped);
+        }
+    }
+    true
+}
+
+fn still_shows(commands: &[Command], wrapped: &str) {
+    if let Ok(found) = classify(wrapped) {
+        let mut effects = commands.iter().filter(|own| own.class != Class::Inspect);
+        assert!(effects.all(|own| found.contains(own)), "{wrapped}");
+    }
+}
