@@ -6,6 +6,7 @@ mod privileges;
 mod processes;
 mod signals;
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::programs::LsmContext;
 
 use crate::sys::Address;
@@ -30,4 +31,13 @@ use hook;
 #[inline(always)]
 fn pointer(context: &LsmContext, index: usize) -> Address {
     Address(context.arg(index))
+}
+
+/// Newer verifiers take a hook's pointers for non-null and delete a plain test as dead code.
+#[inline(always)]
+fn is_null(context: &LsmContext, index: u64) -> bool {
+    Address(context.as_ptr() as u64)
+        .plus(index * 8)
+        .read::<Address>()
+        .is_null()
 }

@@ -2,7 +2,7 @@
 
 use guard_common::{EntryKey, Operation, Rights};
 
-use super::{hook, pointer};
+use super::{hook, is_null, pointer};
 use crate::actor::{Actor, label};
 use crate::maps::{ANSWERS, SIGNAL_OWNERS};
 use crate::objects::{File, Task};
@@ -29,7 +29,7 @@ hook! {
         let (target, signal) = (Task(pointer(context, 0)), context.arg::<u32>(2));
         // Signal 0 only asks whether a process exists. With credentials, the kernel
         // delivers a USB completion, and the current task has nothing to do with it.
-        if signal == 0 || !pointer(context, 3).is_null() {
+        if signal == 0 || !is_null(context, 3) {
             return None;
         }
         let actor = Actor::current()?;

@@ -1,12 +1,16 @@
 //! The last steps before the backend's first instruction.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use nix::sys::signal::SigSet;
+use rustix::process::Signal;
 
 use super::{Entry, Orders};
 use crate::confine::{ebpf, landlock};
@@ -23,10 +27,7 @@ pub(super) fn run(orders: &Orders, command: &[OsString]) -> io::Result<()> {
             observe: true,
         } => ebpf::join(*domain)?,
         Entry::Ebpf { domain, .. } => proven(|| ebpf::join(*domain))?,
-        Entry::Labelled { labels, domain } => proven(|| {
-            let myself = Handle::open(std::process::id(), None)?;
-            Map::<RawFd, u64>::from_pin(labels)?.put(&myself.as_fd().as_raw_fd(), domain)
-        })?,
+        Entry::Labelled { labels, domain } => try_every_hook(labels, *domain)?,
         Entry::Seal { backend, file } => return landlock::seal_later(*backend, file),
     }
     let Some((program, arguments)) = command.split_first() else {
@@ -71,4 +72,47 @@ fn proven(confine: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         ));
     }
     Ok(())
+}
+
+/// Labels this process, and sees each kind of hook refuse what it allowed before.
+///
+/// A kernel's verifier can accept a program and still change what it does.
+fn try_every_hook(labels: &Path, domain: u64) -> io::Result<()> {
+    let parent = std::os::unix::process::parent_id();
+    let (myself, daemon) = (
+        Handle::open(std::process::id(), None)?,
+        Handle::open(parent, None)?,
+    );
+    let labels = Map::<RawFd, u64>::from_pin(labels)?;
+    let label = || labels.put(&myself.as_fd().as_raw_fd(), &domain);
+    let environment = File::open(format!("/proc/{parent}/environ"))?;
+    let setting = || {
+        File::options()
+            .write(true)
+            .open(format!("/proc/{parent}/oom_score_adj"))
+    };
+    let attempts: [(&str, &dyn Fn() -> bool); 5] = [
+        ("a signal", &|| daemon.signal(Signal::URG).is_ok()),
+        ("a read of an open file of /proc", &|| {
+            environment.read_at(&mut [0], 0).is_ok()
+        }),
+        ("a write to /proc", &|| setting().is_ok()),
+        ("a read of an environment", &|| {
+            File::open(format!("/proc/{parent}/environ")).is_ok()
+        }),
+        ("the bpf system call", &|| {
+            labels.get(&myself.as_fd().as_raw_fd()).is_ok()
+        }),
+    ];
+    let allowed: Vec<_> = attempts
+        .into_iter()
+        .filter(|(_, succeeds)| succeeds())
+        .collect();
+    proven(label)?;
+    match allowed.into_iter().find(|(_, succeeds)| succeeds()) {
+        Some((what, _)) => Err(io::Error::other(format!(
+            "the eBPF programs let {what} through"
+        ))),
+        None => Ok(()),
+    }
 }
