@@ -206,3 +206,42 @@ pub mod seal {
     /// A process that runs it is never a target.
     pub const GUARD_PROGRAM: u32 = 8;
 }
+
+#[cfg(test)]
+mod tests {
+    use core::mem::offset_of;
+
+    use super::*;
+
+    /// The offset of each field, then the size.
+    macro_rules! layout {
+        ($type:ty: $($field:ident)+) => {
+            [$(offset_of!($type, $field),)+ size_of::<$type>()]
+        };
+    }
+
+    #[test]
+    fn version_1_keeps_its_layout() {
+        assert_eq!(MAPS_VERSION, 1);
+        let domain = layout!(Domain: cgroup attach_window_ns attach_max cgroup_level observe owner adopted mount_namespace);
+        assert_eq!(domain, [0, 8, 16, 20, 24, 28, 32, 36, 40]);
+        let ledger = layout!(Ledger: lost_events attaches last_attach_ns last_process last_thread);
+        assert_eq!(ledger, [0, 8, 520, 528, 532, 536]);
+        assert_eq!(
+            layout!(EntryKey: domain kind uid number device generation),
+            [0, 8, 12, 16, 24, 28, 32]
+        );
+        assert_eq!(
+            layout!(Entry: expires_ns rights pid started children rule),
+            [0, 8, 12, 16, 24, 28, 32]
+        );
+        assert_eq!(layout!(Marks: own lineages heir), [0, 8, 40, 48]);
+        assert_eq!(layout!(Hold: entry covered), [0, 32, 40]);
+        assert_eq!(layout!(FileId: inode device generation), [0, 8, 12, 16]);
+        assert_eq!(layout!(FileFacts: id owner mode), [0, 16, 20, 24]);
+        assert_eq!(layout!(SealKey: domain file), [0, 8, 24]);
+        let event =
+            layout!(crate::Event: domain time_ns operation number enforced actor target file);
+        assert_eq!(event, [0, 8, 16, 20, 24, 32, 56, 80, 128]);
+    }
+}

@@ -22,6 +22,7 @@ const USAGE: &str = "usage: cargo xtask TASK
   test                      every test, those in the guests included
   vm [KERNEL [FILTER...]]   only the guests' tests; KERNEL is 6.1, 6.12, newest or all
   guest KERNEL SCRIPT       run shell lines in a guest, with the test programs in ./bin
+  bench-kernel              what the eBPF programs cost, counted in a guest
   lint                      formatters, linters, and whether the eBPF object is current
   bench [PART...]           the guard beside socat and nginx
   load                      a million calls, a thousand sessions and 200 kills
@@ -42,6 +43,11 @@ fn run(arguments: &[String]) -> Result<()> {
         ["guest", kernel, script] => {
             let script = test::GuestBuild::new()?.preamble(&[])? + script;
             vm::run(kernel, &script, &mut std::io::stdout())
+        }
+        ["bench-kernel"] => {
+            let script = test::GuestBuild::new()?.preamble(&["vm"])?;
+            let script = script + "bin/deps/vm --ignored --nocapture overhead 2>/dev/null";
+            vm::run_counting("6.12", &script, &mut std::io::stdout())
         }
         ["lint"] => lint::everything(),
         ["bench", ..] => bench::compare(&arguments[1..]),

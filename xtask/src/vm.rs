@@ -17,13 +17,45 @@ const DEADLINE: Duration = Duration::from_secs(30 * 60);
 ///
 /// The verdict comes back in a file, so a guest that dies or never starts is a failure.
 pub fn run(kernel_name: &str, script: &str, output: &mut dyn Write) -> Result<()> {
+    let accelerator = if std::env::var_os("GUARD_KVM").is_some() {
+        "kvm"
+    } else {
+        "tcg"
+    };
+    run_on(
+        &["-accel", accelerator, "-smp", "2"],
+        kernel_name,
+        script,
+        output,
+    )
+}
+
+/// The same on one CPU, whose clock goes a nanosecond for each instruction.
+pub fn run_counting(kernel_name: &str, script: &str, output: &mut dyn Write) -> Result<()> {
+    run_on(
+        &["-accel", "tcg", "-icount", "shift=0"],
+        kernel_name,
+        script,
+        output,
+    )
+}
+
+fn run_on(
+    processor: &[&str],
+    kernel_name: &str,
+    script: &str,
+    output: &mut dyn Write,
+) -> Result<()> {
     let kernel = Kernel::fetch(kernel_name)?;
     let job = workspace().join("target/vm").join(kernel_name);
     fresh(&job)?;
     std::fs::write(job.join("script"), script)?;
     let mut printed = std::fs::File::create_new(job.join("output"))?;
 
-    let mut qemu = qemu(&kernel, &job)?.spawn().context("starting QEMU")?;
+    let mut qemu = qemu(&kernel, &job)?
+        .args(processor)
+        .spawn()
+        .context("starting QEMU")?;
     let deadline = Instant::now() + DEADLINE;
     loop {
         let has_ended = qemu.try_wait()?.is_some();
@@ -60,49 +92,35 @@ fn qemu(kernel: &Kernel, job: &Path) -> Result<Command> {
             path.display()
         )
     };
-    let accelerator = if std::env::var_os("GUARD_KVM").is_some() {
-        "kvm"
-    } else {
-        "tcg"
-    };
     let mut qemu = Command::new("qemu-system-x86_64");
-    qemu.args([
-        "-accel",
-        accelerator,
-        "-cpu",
-        "Nehalem",
-        "-smp",
-        "2",
-        "-m",
-        "3G",
-    ])
-    .args([
-        "-nodefaults",
-        "-no-reboot",
-        "-display",
-        "none",
-        "-nic",
-        "none",
-    ])
-    .args([
-        "-serial",
-        &format!("file:{}", job.join("console").display()),
-    ])
-    .args(["-virtfs", &share("host", Path::new("/"), ",readonly=on")])
-    .args([
-        "-virtfs",
-        &share("modules", &kernel.root.join("lib/modules"), ",readonly=on"),
-    ])
-    .args(["-virtfs", &share("job", job, "")])
-    .args([
-        "-append",
-        "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests",
-    ])
-    .arg("-kernel")
-    .arg(kernel.image()?)
-    .arg("-initrd")
-    .arg(initramfs(kernel, job)?)
-    .stdin(Stdio::null());
+    qemu.args(["-cpu", "Nehalem", "-m", "3G"])
+        .args([
+            "-nodefaults",
+            "-no-reboot",
+            "-display",
+            "none",
+            "-nic",
+            "none",
+        ])
+        .args([
+            "-serial",
+            &format!("file:{}", job.join("console").display()),
+        ])
+        .args(["-virtfs", &share("host", Path::new("/"), ",readonly=on")])
+        .args([
+            "-virtfs",
+            &share("modules", &kernel.root.join("lib/modules"), ",readonly=on"),
+        ])
+        .args(["-virtfs", &share("job", job, "")])
+        .args([
+            "-append",
+            "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests",
+        ])
+        .arg("-kernel")
+        .arg(kernel.image()?)
+        .arg("-initrd")
+        .arg(initramfs(kernel, job)?)
+        .stdin(Stdio::null());
     Ok(qemu)
 }
 

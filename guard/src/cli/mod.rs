@@ -3,6 +3,8 @@
 mod discover;
 mod host;
 mod install;
+#[cfg(test)]
+mod manual;
 mod operator;
 mod policy;
 mod proxy;

@@ -194,3 +194,23 @@ impl Record {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = include_str!("../../../tests/fixtures/formats/domain-v1.json");
+
+    #[test]
+    fn version_1_opens_whole() {
+        let record = Record::parse(VERSION_1.as_bytes()).unwrap();
+        let stored: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
+        assert_eq!(serde_json::to_value(record).unwrap(), stored);
+    }
+
+    #[test]
+    fn a_newer_version_is_refused() {
+        let refusal = Record::parse(br#"{"version": 2}"#).unwrap_err();
+        assert!(refusal.to_string().contains("upgrade guard"));
+    }
+}

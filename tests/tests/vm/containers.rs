@@ -27,19 +27,25 @@ impl Docker {
             "--iptables=false",
             "--storage-driver=vfs",
             "--log-level=error",
-            "--config-file=/dev/null",
         ]);
-        let docker = Self(
+        daemon
+            .arg("--config-file")
+            .arg(lab.write("daemon.json", "{}"));
+        let mut docker = Self(
             daemon
                 .arg(format!("--data-root={root}/data"))
                 .stdin(Stdio::null())
                 .spawn()
                 .unwrap(),
         );
-        shell(&format!(
-            "for try in $(seq 600); do test -S /run/docker.sock && break; sleep 1; done
-             tar -cC {root}/image . | docker import - empty"
-        ));
+        wait_for("Docker's socket", || {
+            assert!(
+                docker.0.try_wait().unwrap().is_none(),
+                "Docker did not start"
+            );
+            std::fs::metadata("/run/docker.sock").ok()
+        });
+        shell(&format!("tar -cC {root}/image . | docker import - empty"));
         docker
     }
 
@@ -67,7 +73,9 @@ impl Docker {
 
 impl Drop for Docker {
     fn drop(&mut self) {
-        signal(self.0.id(), nix::sys::signal::Signal::SIGTERM);
+        if self.0.try_wait().unwrap().is_none() {
+            signal(self.0.id(), nix::sys::signal::Signal::SIGTERM);
+        }
         self.0.wait().unwrap();
     }
 }

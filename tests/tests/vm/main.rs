@@ -10,6 +10,7 @@ mod debugging;
 mod events;
 mod guest;
 mod landlock;
+mod overhead;
 mod package;
 mod restarts;
 mod revocation;

@@ -142,3 +142,22 @@ pub enum Message {
     /// The watched domain is no more; its processes are not confined.
     Released,
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    /// A guard of an earlier release keeps talking to an upgraded daemon.
+    #[test]
+    fn every_request_of_version_1_is_understood_whole() {
+        for line in
+            include_str!("../../../../tests/fixtures/formats/daemon-requests-v1.jsonl").lines()
+        {
+            let envelope: super::Envelope = serde_json::from_str(line).unwrap();
+            assert_eq!(
+                serde_json::to_value(envelope).unwrap(),
+                serde_json::from_str::<Value>(line).unwrap()
+            );
+        }
+    }
+}

@@ -71,6 +71,7 @@ pub fn obey(verb: &str, words: &[&str]) -> Option<Outcome> {
         },
         // Unloads the kernel to boot next, of which there is none.
         "kexec" => done(call(libc::SYS_kexec_load, &[])),
+        "verified" => verified_instructions(path),
         "open_by_handle" => open_by_handle(path),
         "clone_into" => clone_into(path),
         "type" => type_into_terminal(),
@@ -173,4 +174,31 @@ pub fn lose_both_tiers() -> Outcome {
         libc::SYS_seccomp,
         &[libc::SECCOMP_SET_MODE_FILTER.into(), 0, address(&program)],
     ))
+}
+
+/// How many instructions the verifier went through for the program behind the pinned `link`.
+fn verified_instructions(link: &str) -> Outcome {
+    const OBJ_GET: i64 = 7;
+    const PROG_GET_FD_BY_ID: i64 = 13;
+    let field = |descriptor: i64, name: &str| {
+        let facts = fs::read_to_string(format!("/proc/self/fdinfo/{descriptor}")).map_err(errno)?;
+        let value = facts
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.trim().parse::<i64>().ok());
+        value.ok_or(Errno::ENODATA)
+    };
+    let link = CString::new(link).unwrap();
+    let link = call(
+        libc::SYS_bpf,
+        &[OBJ_GET, address(&[link.as_ptr() as i64, 0]), 16],
+    )?;
+    let program = call(
+        libc::SYS_bpf,
+        &[
+            PROG_GET_FD_BY_ID,
+            address(&[field(link, "prog_id:")?, 0]),
+            12,
+        ],
+    )?;
+    Ok(field(program, "verified_insns:")?.to_string())
 }

@@ -5,6 +5,7 @@
 mod host;
 mod processes;
 mod sys;
+mod work;
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -76,7 +77,7 @@ impl Probe {
             "sh" => shell(rest),
             "thread" => Ok(thread()),
             "child" => child(),
-            "rest" => Ok(rest_a_while()),
+            "work" => work::repeat(words[0], number(1), words[2]),
             "exec" => Err(errno(Command::new(rest).exec())),
             "exec_from_thread" => std::thread::scope(|scope| {
                 scope

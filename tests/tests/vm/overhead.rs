@@ -1,0 +1,120 @@
+//! What the eBPF programs cost: `cargo xtask bench-kernel`.
+//!
+//! That guest's clock counts instructions, so the figures do not depend on the host's load.
+
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+
+use guard_tests::Lab;
+use guard_tests::confine::debugging::{debuggee, gdb, results};
+use guard_tests::confine::{Probe, exec, signal};
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::guest::{self, PINS, SOCKET, ask_daemon, shell};
+
+const WORK: [(&str, u32); 4] = [("fork", 20), ("exec", 10), ("open", 500), ("read", 500)];
+const ROUNDS: usize = 5;
+
+/// The median, and the spread of the rounds as a share of it.
+#[derive(Clone, Copy)]
+struct Cost(f64, f64);
+
+impl Cost {
+    fn of(mut rounds: Vec<f64>) -> Self {
+        assert_eq!(rounds.len(), ROUNDS);
+        rounds.sort_by(f64::total_cmp);
+        Self(
+            rounds[ROUNDS / 2],
+            (rounds[ROUNDS - 1] - rounds[0]) / rounds[ROUNDS / 2],
+        )
+    }
+
+    fn against(self, base: Self) -> String {
+        format!(
+            "{:+.1}% (spread {:.1}%)",
+            (self.0 / base.0 - 1.0) * 100.0,
+            self.1.max(base.1) * 100.0
+        )
+    }
+}
+
+fn ordinary_work(worker: &mut Probe, lab: &Lab) -> [Cost; 4] {
+    WORK.map(|(kind, times)| {
+        let line = format!("work {kind} {times} {}", lab.path("true").display());
+        worker.get(&line);
+        Cost::of((0..ROUNDS).map(|_| worker.number(&line).into()).collect())
+    })
+}
+
+/// A step, and a read of 4 KiB, as GDB itself times them.
+fn debugging(run: impl Fn(&[String]) -> Vec<String>) -> [Cost; 2] {
+    let timed = |work: &str| {
+        format!(
+            "python import timeit; [print('=>', t * 1e7) for t in timeit.repeat(lambda: {work}, number=100, repeat={ROUNDS})]"
+        )
+    };
+    let step = timed("gdb.execute('stepi', to_string=True)");
+    let read = timed("gdb.selected_inferior().read_memory(top, 4096)");
+    let mut line = gdb(&[
+        "starti",
+        "python top = int(gdb.parse_and_eval('$sp')) - 4096",
+        &step,
+        &read,
+    ]);
+    line.push(debuggee().display().to_string());
+    let times: Vec<f64> = run(&line)
+        .iter()
+        .map(|time| time.parse().unwrap())
+        .collect();
+    [&times[..ROUNDS], &times[ROUNDS..]].map(|rounds| Cost::of(rounds.to_vec()))
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn overhead() {
+    let (lab, mut worker) = (Lab::default(), Probe::unguarded());
+    std::fs::copy("/bin/true", lab.path("true")).unwrap();
+    assert!(!std::path::Path::new(PINS).exists());
+    let base = ordinary_work(&mut worker, &lab);
+    let unguarded = debugging(|line| results(Command::new(&line[0]).args(&line[1..])));
+
+    let (daemon, mut domains, mut loaded) = (guest::daemon(), 0, Vec::new());
+    let guarded = debugging(|line| results(exec(&lab, "ebpf", &[]).args(line)));
+    let socket = UnixStream::connect(SOCKET).unwrap();
+    for wanted in [1, 100] {
+        while domains < wanted {
+            domains += 1;
+            let created = ask_daemon(
+                &socket,
+                &json!({"version": 1, "request": "create", "name": format!("idle-{domains}")}),
+            );
+            assert!(created["answer"].is_object());
+        }
+        // The daemon's own chores are not the programs' cost, and this is an unoptimised build of it.
+        signal(daemon, Signal::SIGSTOP);
+        loaded.push(ordinary_work(&mut worker, &lab));
+        signal(daemon, Signal::SIGCONT);
+    }
+
+    println!("\n| work | instructions without | with 1 domain | with 100 |\n|---|---|---|---|");
+    for (place, (kind, _)) in WORK.iter().enumerate() {
+        let [one, hundred] = [0, 1].map(|run: usize| loaded[run][place].against(base[place]));
+        println!("| {kind} | {:.0} | {one} | {hundred} |", base[place].0);
+    }
+    for (place, kind) in ["GDB stepi", "GDB memory read"].into_iter().enumerate() {
+        println!(
+            "| {kind} | {:.0} | {} | |",
+            unguarded[place].0,
+            guarded[place].against(unguarded[place])
+        );
+    }
+    println!("\nInstructions that the verifier went through, by program:");
+    println!(
+        "{}",
+        shell(&format!(
+            "for link in {PINS}/links-*/*; do echo ${{link##*/}} $({} verified $link); done | sed 's/ ok//' | paste -sd,",
+            guard_tests::confine::probe().display()
+        ))
+    );
+}
