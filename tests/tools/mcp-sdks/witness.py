@@ -10,9 +10,7 @@ from mcp.server.stdio import stdio_server
 
 async def call_tool(_context, params):
     understood = {"name": params.name, "pid": (params.arguments or {}).get("pid")}
-    return types.CallToolResult(
-        content=[types.TextContent(text=json.dumps(understood))]
-    )
+    return types.CallToolResult(content=[types.TextContent(text=json.dumps(understood))])
 
 
 async def main():
