@@ -17,6 +17,9 @@ const DIGEST_BYTES: usize = 16;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Arguments {
     pub names: Vec<String>,
+    /// Set where `names` was cut: how many arguments there were.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub count: Option<usize>,
     /// Equal for equal arguments in any key order. Keyed, so that short values cannot be guessed.
     pub digest: String,
     /// The values that the policy asks for, with secrets redacted.
@@ -26,12 +29,20 @@ pub struct Arguments {
 
 impl Arguments {
     pub(super) fn of(key: &Key, arguments: &Value, keeps: impl Fn(&str) -> bool) -> Self {
-        let members = || arguments.as_object().into_iter().flatten().take(MOST_NAMES);
+        let all = arguments.as_object();
+        // Padding must not push out an argument that the policy wants logged.
+        let members = || {
+            let numbered = all.into_iter().flatten().enumerate();
+            numbered.filter_map(|(index, member)| {
+                (index < MOST_NAMES || keeps(member.0)).then_some(member)
+            })
+        };
         let mut signing = Signing(key.for_arguments());
         // `Signing` takes every byte.
         let _ = write_canonical(&mut signing, arguments);
         Self {
             names: members().map(|(name, _)| clip(name, NAME_LIMIT)).collect(),
+            count: all.map(Map::len).filter(|count| *count > MOST_NAMES),
             digest: hex::encode(&signing.0.finalize().into_bytes()[..DIGEST_BYTES]),
             values: members()
                 .filter(|(name, _)| keeps(name))

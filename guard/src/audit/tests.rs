@@ -268,3 +268,13 @@ fn a_full_file_is_closed_and_a_deleted_one_replaced() {
     let findings = bench.verify().findings;
     assert!(matches!(&findings[..], [only] if only.what == "the file was removed"));
 }
+
+#[test]
+fn padding_hides_no_logged_argument() {
+    let bench = Bench::new();
+    let mut arguments: serde_json::Value = (0..100).map(|n| (n.to_string(), 0)).collect();
+    arguments["pid"] = 7.into();
+    let kept = bench.log(0).arguments(&arguments, |name| name == "pid");
+    assert_eq!((kept.names.len(), kept.count), (65, Some(101)));
+    assert_eq!(json!(kept.values), json!({"pid": 7}));
+}

@@ -19,12 +19,22 @@ pub(super) struct Outsider {
 }
 
 /// The outsiders among `uses`, or a refusal that no approval can lift.
-pub(super) async fn check(domain: &Domain, uses: &[PidUse]) -> Result<Vec<Outsider>, Refusal> {
+pub(super) async fn check(
+    domain: &Domain,
+    uses: &[PidUse],
+    is_anothers: impl Fn(u32) -> bool,
+) -> Result<Vec<Outsider>, Refusal> {
     let mut outsiders: Vec<Outsider> = Vec::new();
     for &PidUse { pid, rights } in uses {
         let standing = domain.standing(pid).await.map_err(|error| {
             refusal(RULE, format!("PID {pid} could not be looked up: {error}."))
         })?;
+        if let Standing::Target { process, .. } = &standing
+            && is_anothers(process.pid)
+        {
+            let message = format!("{process} is open only for another grant's approved call.");
+            return Err(refusal(RULE, message));
+        }
         let judged = judge(standing, pid, rights, domain.name(), domain.tier());
         let Some(outsider) = judged.map_err(|message| refusal(RULE, message))? else {
             continue;

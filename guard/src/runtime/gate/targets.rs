@@ -24,6 +24,8 @@ pub(super) struct Targets {
 
 struct Opened {
     process: Process,
+    /// Whose call was approved.
+    grant: Arc<str>,
     since: Instant,
     lifetime: Duration,
     /// Alive while the approved call is.
@@ -59,6 +61,7 @@ impl Targets {
     pub async fn open(
         &self,
         outsiders: &[Outsider],
+        grant: &Arc<str>,
         lifetime: Duration,
         approval: &str,
     ) -> Result<Option<Hold>, Refusal> {
@@ -87,6 +90,7 @@ impl Targets {
             // Listed first, so that it is closed even if this future is dropped.
             lock(&self.open).push(Opened {
                 process: process.clone(),
+                grant: grant.clone(),
                 since: Instant::now(),
                 lifetime,
                 call: Arc::downgrade(&hold.0),
@@ -97,6 +101,11 @@ impl Targets {
             allowed.await.map_err(|error| failed(&error))?;
         }
         Ok(Some(hold))
+    }
+
+    /// Whether `pid` is open only through the approvals of other grants.
+    pub fn is_anothers(&self, pid: u32, grant: &str) -> bool {
+        is_anothers(&lock(&self.open), pid, grant)
     }
 
     /// Closes what a call that has ended leaves without a debugger.
@@ -125,19 +134,21 @@ impl Targets {
     }
 
     async fn sweep(&self, detached: bool) {
-        let mut done = Vec::new();
-        lock(&self.open).retain_mut(|opened| {
-            // The kernel has closed it by itself.
-            if opened.since.elapsed() >= opened.lifetime {
-                return false;
-            }
-            let is_done = opened.is_done(is_traced(opened.process.pid), detached);
-            done.extend(is_done.then(|| opened.process.clone()));
-            !is_done
-        });
-        let Some(domain) = self.supervisor.domain.clone().filter(|_| !done.is_empty()) else {
+        let Some(domain) = self.supervisor.domain.clone() else {
             return;
         };
+        let is_traced = |pid| {
+            tracer_of(pid).is_some_and(|tracer| {
+                domain
+                    .members()
+                    .iter()
+                    .any(|member| member.process.pid == tracer)
+            })
+        };
+        let done = take_done(&mut lock(&self.open), is_traced, detached);
+        if done.is_empty() {
+            return;
+        }
         let journal = self.supervisor.journal.clone();
         // In a task of its own: the call that got here may be cancelled.
         let closing = tokio::spawn(async move {
@@ -152,9 +163,33 @@ impl Targets {
     }
 }
 
-/// False where the process has gone or /proc hides it: in doubt, a target closes.
-fn is_traced(pid: u32) -> bool {
-    process::status(pid).is_some_and(|status| status.tracerpid != 0)
+fn is_anothers(open: &[Opened], pid: u32, grant: &str) -> bool {
+    let openings = || open.iter().filter(|opened| opened.process.pid == pid);
+    openings().next().is_some() && openings().all(|opened| *opened.grant != *grant)
+}
+
+/// Forgets the openings that are over, and returns the processes that none is left for.
+fn take_done(
+    open: &mut Vec<Opened>,
+    is_traced: impl Fn(u32) -> bool,
+    detached: bool,
+) -> Vec<Process> {
+    // The kernel has closed these by itself.
+    open.retain(|opened| opened.since.elapsed() < opened.lifetime);
+    let over = open.extract_if(.., |opened| {
+        opened.is_done(is_traced(opened.process.pid), detached)
+    });
+    let mut done: Vec<_> = over.map(|opened| opened.process).collect();
+    done.retain(|process| open.iter().all(|left| left.process.pid != process.pid));
+    done.sort_by_key(|process| process.pid);
+    done.dedup_by_key(|process| process.pid);
+    done
+}
+
+/// `None` also where /proc hides either process: in doubt, a target closes.
+fn tracer_of(pid: u32) -> Option<u32> {
+    let thread = process::status(pid)?.tracerpid.try_into().ok()?;
+    process::status(thread)?.tgid.try_into().ok()
 }
 
 #[cfg(test)]
@@ -165,11 +200,24 @@ mod tests {
         let (pid, name, uid) = (7, String::new(), 0);
         Opened {
             process: Process { pid, name, uid },
+            grant: "ann".into(),
             since: Instant::now(),
             lifetime: Duration::MAX,
             call: Arc::downgrade(call),
             awaits_tracer,
         }
+    }
+
+    #[test]
+    fn belongs_to_its_grant_and_closes_with_its_last_call() {
+        let [first, second] = [(); 2].map(Arc::new);
+        let mut open = vec![opened(&first, None), opened(&second, None)];
+        assert!(is_anothers(&open, 7, "bob"));
+        assert!(!is_anothers(&open, 7, "ann") && !is_anothers(&open, 8, "bob"));
+        drop(first);
+        assert!(take_done(&mut open, |_| false, false).is_empty());
+        drop(second);
+        assert_eq!(take_done(&mut open, |_| false, false).len(), 1);
     }
 
     #[test]

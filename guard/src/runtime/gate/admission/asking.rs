@@ -60,7 +60,7 @@ impl Case<'_> {
         let lifetime = policy.approvals().target_lifetime;
         match gate
             .targets
-            .open(&subject.outsiders, lifetime, &claim.id)
+            .open(&subject.outsiders, &subject.grant, lifetime, &claim.id)
             .await
         {
             Ok(hold) => passed.effects.hold = hold,

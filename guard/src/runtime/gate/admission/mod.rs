@@ -270,7 +270,8 @@ impl<'a> Case<'a> {
         }
         let outsiders = match &supervisor.domain {
             Some(domain) if !clearance.pids.is_empty() => {
-                Box::pin(pids::check(domain, &clearance.pids)).await?
+                let is_anothers = |pid| self.gate.targets.is_anothers(pid, &self.caller.grant);
+                Box::pin(pids::check(domain, &clearance.pids, is_anothers)).await?
             }
             _ => Vec::new(),
         };
