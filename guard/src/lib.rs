@@ -7,7 +7,6 @@
     not(test),
     deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)
 )]
-#![allow(dead_code, unused_imports)]
 
 mod audit;
 mod cli;

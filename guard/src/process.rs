@@ -30,12 +30,17 @@ impl fmt::Display for Process {
 impl Process {
     /// The process that `pid`, which may be one of its threads, belongs to.
     pub fn with_pid(pid: u32) -> Option<Self> {
-        let leader = status(status(pid)?.tgid.cast_unsigned())?;
-        Some(Self {
-            pid: leader.pid.cast_unsigned(),
-            name: leader.name,
-            uid: leader.ruid,
-        })
+        let status = status_text(pid)?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+        let number = |name| field(name)?.split('\t').next()?.parse().ok();
+        match number("Tgid:\t")? {
+            leader if leader != pid => Self::with_pid(leader),
+            _ => Some(Self {
+                pid,
+                name: field("Name:\t")?.to_owned(),
+                uid: number("Uid:\t")?,
+            }),
+        }
     }
 }
 
@@ -44,10 +49,15 @@ pub fn proc_entry(pid: u32) -> Option<procfs::process::Process> {
     procfs::process::Process::new(pid.try_into().ok()?).ok()
 }
 
-/// The status of a process or a thread. procfs's own reader fails on a name that is not UTF-8.
+/// The status of a process or a thread.
 pub fn status(pid: u32) -> Option<Status> {
+    Status::from_buf_read(status_text(pid)?.as_bytes()).ok()
+}
+
+/// procfs's own reader fails on a name that is not UTF-8, and any process can choose one.
+fn status_text(pid: u32) -> Option<String> {
     let bytes = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    Status::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
+    Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// The live processes below `roots`, parents first.

@@ -114,7 +114,7 @@ fn qemu(kernel: &Kernel, job: &Path) -> Result<Command> {
         .args(["-virtfs", &share("job", job, "")])
         .args([
             "-append",
-            "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests",
+            "console=ttyS0 quiet panic=-1 norandmaps mitigations=off cryptomgr.notests",
         ])
         .arg("-kernel")
         .arg(kernel.image()?)

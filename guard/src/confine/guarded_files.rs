@@ -1,17 +1,14 @@
 //! Which of the guard's own files a backend is kept from, whatever the tier.
 
-use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Seal};
+use super::Error;
 use crate::state::{SYSTEM_STATE_DIR, StateDir, xdg_dir};
-use crate::sys;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -89,7 +86,7 @@ impl GuardedFiles {
         self.hidden.iter().any(|folder| real.starts_with(folder))
     }
 
-    fn covers(&self, real: &Path) -> bool {
+    pub fn covers(&self, real: &Path) -> bool {
         self.hides(real) || self.read_only.iter().any(|path| real.starts_with(path))
     }
 
@@ -138,53 +135,6 @@ fn resolve(mut here: PathBuf, path: &Path, steps: &mut Vec<PathBuf>) -> io::Resu
 pub fn open_in_place(path: &Path) -> io::Result<File> {
     let flags = libc::O_PATH | libc::O_NOFOLLOW;
     OpenOptions::new().read(true).custom_flags(flags).open(path)
-}
-
-/// Remembers which policy files have been out of the backend's reach since they were accepted.
-#[derive(Default)]
-pub(super) struct PolicySeals {
-    /// By device and inode. The open file keeps that number from being reused.
-    known: HashMap<(u64, u64), (File, Seal)>,
-}
-
-impl PolicySeals {
-    /// What is known of the file that `path` now leads to.
-    pub fn recall(&self, files: &GuardedFiles, path: &Path) -> Option<Seal> {
-        if files.covers(path.canonicalize().ok()?.parent()?) {
-            return Some(Seal::Held);
-        }
-        let metadata = path.metadata().ok()?;
-        let (_, seal) = self.known.get(&(metadata.dev(), metadata.ino()))?;
-        Some(seal.clone())
-    }
-
-    /// Notes that `file` is now sealed. `seal` holds unless a way to write to it is left.
-    pub fn note(&mut self, file: File, seal: Seal, by_path: bool) -> io::Result<Seal> {
-        self.known
-            .retain(|_, (file, _)| file.metadata().is_ok_and(|old| old.nlink() > 0));
-        let metadata = file.metadata()?;
-        if seal == Seal::Fresh && sys::has_writers(file.as_fd()).unwrap_or(false) {
-            return Ok(Seal::Unprotected(
-                "a process holds it open for writing".into(),
-            ));
-        }
-        let seal = match by_path && metadata.nlink() > 1 {
-            true => Seal::Unprotected("it has a second name, a hard link".into()),
-            false => seal,
-        };
-        let identity = (metadata.dev(), metadata.ino());
-        self.known.insert(identity, (file, seal.clone()));
-        Ok(seal)
-    }
-
-    pub fn accept(&mut self, path: &Path) {
-        if let Ok(metadata) = path.metadata()
-            && let Some((_, seal @ Seal::Fresh)) =
-                self.known.get_mut(&(metadata.dev(), metadata.ino()))
-        {
-            *seal = Seal::Held;
-        }
-    }
 }
 
 #[cfg(test)]

@@ -70,6 +70,10 @@ pub(super) struct Host {
     /// The entries that belong to no domain; see [`EntryKey::ANY_DOMAIN`].
     pub heirs: BTreeSet<EntryKey>,
     pub closings: Vec<Closing>,
+    /// No open entry expires earlier.
+    pub next_expiry_ns: u64,
+    /// The last entry whose process was looked for.
+    pub checked_up_to: EntryKey,
     /// Forgotten before each request and each tick.
     pub cgroups: Cgroups,
     pub state: StateDir,
@@ -86,6 +90,8 @@ impl Host {
             domains: BTreeMap::new(),
             heirs: BTreeSet::new(),
             closings: Vec::new(),
+            next_expiry_ns: 0,
+            checked_up_to: EntryKey::default(),
             cgroups: Cgroups::default(),
             maps,
             state,
@@ -137,7 +143,9 @@ impl Host {
             }
         };
         let long_name = |record: &Record| format!("{}/{}", record.owner, record.name);
-        let named = |record: &&Record| record.name == *name || long_name(record) == *name;
+        let is_long = name.contains('/');
+        let named =
+            |record: &&Record| record.name == *name || is_long && long_name(record) == *name;
         let found: Vec<_> = self.domains_of(peer).filter(named).collect();
         match (
             found.iter().find(|record| record.owner == peer.uid),
@@ -245,9 +253,17 @@ impl Host {
         {
             return Ok(Some(&domain.record));
         }
-        let cgroup = Cgroup::of_process(process.pid)?;
-        let mut records = self.domains.values().map(|domain| &domain.record);
-        Ok(records.find(|record| record.cgroup.contains(&cgroup) && record.has_its_cgroup()))
+        for cgroup in Cgroup::of_process(process.pid)?.lineage_ids() {
+            if let Some(domain) = self
+                .maps
+                .cgroups
+                .get(&cgroup)?
+                .and_then(|id| self.domains.get(&id))
+            {
+                return Ok(Some(&domain.record));
+            }
+        }
+        Ok(None)
     }
 
     /// The domain to whose limits the kernel holds `process`.

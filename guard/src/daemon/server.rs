@@ -23,8 +23,6 @@ use crate::text::tell;
 
 const TICK: Duration = Duration::from_millis(200);
 const TICKS_A_SWEEP: u64 = 5;
-/// Looking at every entry's process is slow, so each sweep does it for one domain in so many.
-const SWEEPS_A_ROUND: u64 = 30;
 const SWEEPS_A_CHECKPOINT: u64 = 60;
 /// How long a daemon that was started on demand waits for more work.
 const IDLE_TIME: Duration = Duration::from_secs(2);
@@ -203,17 +201,22 @@ impl Host {
             .map(|(id, _)| *id)
             .collect();
         for id in due {
-            if id % SWEEPS_A_ROUND == sweeps % SWEEPS_A_ROUND {
-                outcome = outcome.and(self.close_vacant(id));
+            if self
+                .domain(id)
+                .is_ok_and(|domain| !domain.record.rules.is_empty())
+            {
+                outcome = outcome.and(self.follow_rules(id));
             }
             outcome = outcome
                 .and(self.report_losses(id))
-                .and(self.follow_rules(id))
                 .and(self.follow_restart(id))
                 .and(self.remove_if_deserted(id));
         }
         if is_sweep && !self.domains.is_empty() {
-            outcome = outcome.and(self.sync_seals()).and(self.sync_heirs());
+            outcome = outcome
+                .and(self.sync_seals())
+                .and(self.sync_heirs())
+                .and(self.close_vacant());
         }
         if is_sweep && sweeps.is_multiple_of(SWEEPS_A_CHECKPOINT) {
             outcome = outcome.and(self.log.checkpoint().map_err(Into::into));

@@ -241,6 +241,7 @@ impl Host {
             .entries
             .put(&key, &entry)
             .context("the kernel has no room for the entry")?;
+        self.next_expiry_ns = self.next_expiry_ns.min(entry.expires_ns);
         let old = self.domain_mut(key.domain)?.entries.insert(key, entry);
         let controls = |entry: Entry| entry.rights.contains(Rights::CONTROL);
         if old.is_some_and(controls) && !controls(entry) && entry.rights != Rights::NONE {
@@ -303,11 +304,11 @@ impl Host {
             if [status.euid, status.suid] == [status.ruid; 2] {
                 keys.push(EntryKey::executable(id, program.id, status.ruid));
             }
-            let above = std::iter::successors(Cgroup::of_process(process.pid).ok(), |group| {
-                Some(group.parent())
-            });
-            let above = above.take_while(|group| group.level() > 0);
-            keys.extend(above.filter_map(|group| Some(EntryKey::cgroup(id, group.id().ok()?))));
+            keys.extend(
+                Cgroup::of_process(process.pid)?
+                    .lineage_ids()
+                    .map(|cgroup| EntryKey::cgroup(id, cgroup)),
+            );
         }
         Ok(keys)
     }

@@ -5,10 +5,11 @@
 //! detach, and SIGKILL if it stays.
 
 use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use guard_common::{DomainId, Entry, EntryKey, Rights};
+use guard_common::{Entry, EntryKey, Rights};
 use rustix::process::Signal;
 use tokio::sync::oneshot;
 
@@ -18,6 +19,7 @@ use crate::confine::KernelEvent;
 use crate::process::{Handle, Process, proc_entry, status};
 
 const DETACH_GRACE: Duration = Duration::from_secs(5);
+const ENTRIES_A_SWEEP: usize = 32;
 const KILL_GRACE: Duration = Duration::from_secs(5);
 
 /// An entry that gives no control any more, and whose traces have yet to be ended.
@@ -118,26 +120,49 @@ impl Host {
     }
 
     pub fn close_expired(&mut self, now_ns: u64) -> Result<()> {
-        let expired =
-            self.keys_where(|_, entry| entry.rights != Rights::NONE && entry.expires_ns <= now_ns);
-        expired
-            .into_iter()
-            .try_for_each(|key| self.close(key, "expired"))
+        if now_ns < self.next_expiry_ns {
+            return Ok(());
+        }
+        for key in
+            self.keys_where(|_, entry| entry.rights != Rights::NONE && entry.expires_ns <= now_ns)
+        {
+            self.close(key, "expired")?;
+        }
+        let entries = self
+            .domains
+            .values()
+            .flat_map(|domain| domain.entries.values());
+        let expiries = entries
+            .map(|entry| entry.expires_ns)
+            .filter(|expiry| *expiry > now_ns);
+        self.next_expiry_ns = expiries.min().unwrap_or(u64::MAX);
+        Ok(())
     }
 
-    /// Closes the entries whose one process has ended, or lost its mark to a setuid exec.
-    pub fn close_vacant(&mut self, id: DomainId) -> Result<()> {
+    /// Closes entries whose one process has ended, or lost its mark to a setuid exec.
+    /// They give nothing any more, so each call looks at only a few.
+    pub fn close_vacant(&mut self) -> Result<()> {
         let still_marked = |key: &EntryKey, entry: &Entry| {
             let marks = process_of(entry).and_then(|process| self.maps.marks.get(&process).ok()?);
             marks.is_some_and(|marks| tokens(marks).any(|token| token == key.number))
         };
-        let entries = self.domain(id)?.entries.iter();
-        let single =
-            entries.filter(|(_, entry)| entry.pid != 0 && entry.children == 0 && is_open(entry));
+        let from = self.checked_up_to;
+        let domains = self.domains.range(from.domain..).map(|(_, domain)| domain);
+        let next = domains.flat_map(|domain| {
+            domain
+                .entries
+                .range((Bound::Excluded(from), Bound::Unbounded))
+        });
+        let next: Vec<_> = next.take(ENTRIES_A_SWEEP).collect();
+        let last = next.last().map(|(key, _)| **key).unwrap_or_default();
+        let single = next
+            .into_iter()
+            .filter(|(_, entry)| entry.pid != 0 && entry.children == 0 && is_open(entry));
         let vacant: Vec<_> = single
             .filter(|(key, entry)| !still_marked(key, entry))
             .map(|(key, _)| *key)
             .collect();
+        self.checked_up_to = last;
         if vacant.is_empty() {
             return Ok(());
         }

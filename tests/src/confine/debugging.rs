@@ -16,7 +16,7 @@ pub fn results(command: &mut Command) -> Vec<String> {
     let text = String::from_utf8_lossy(&output.stdout);
     eprintln!("{text}{}", String::from_utf8_lossy(&output.stderr));
     text.lines()
-        .filter_map(|line| Some(line.split_once("=> ")?.1.to_owned()))
+        .filter_map(|line| Some(line.strip_prefix("=> ")?.to_owned()))
         .collect()
 }
 

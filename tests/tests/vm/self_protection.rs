@@ -157,7 +157,7 @@ fn the_sockets_of_the_guard_and_of_services_refuse_it() {
     let mut domain = Domain::start();
     // A socket that moved would be looked for in vain, and lose its seal.
     assert_eq!(domain.backend.ask("rename /run/dbus /run/moved"), "EPERM");
-    shell("mv /run/dbus /run/moved; mv /run/moved /run/dbus");
+
     let control_socket = shell(&format!("find {} -type s", domain.lab.state().display()));
     let sockets = [
         SOCKET,
@@ -169,6 +169,7 @@ fn the_sockets_of_the_guard_and_of_services_refuse_it() {
         domain,
         &sockets.map(|socket| (format!("connect {socket}"), "connect")),
     );
+    shell("mv /run/dbus /run/moved; mv /run/moved /run/dbus");
 }
 
 #[test]

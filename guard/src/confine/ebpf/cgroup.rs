@@ -72,6 +72,12 @@ impl Cgroup {
             .ok_or(io::ErrorKind::NotADirectory.into())
     }
 
+    /// The ids of this group and of those above it, the root apart.
+    pub fn lineage_ids(&self) -> impl Iterator<Item = u64> {
+        let folders = self.0.ancestors().take(self.level());
+        folders.filter_map(|folder| Some(folder.metadata().ok()?.ino()))
+    }
+
     /// Its depth; the root's is 0.
     pub fn level(&self) -> usize {
         let above = Self::root().map_or(0, |root| root.0.components().count());

@@ -1,19 +1,21 @@
 //! One named, confined backend, as the guard that launched it sees it.
 
+mod sealing;
+
 use std::ffi::OsString;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use rustix::process::Signal;
 use tokio::sync::mpsc;
 
+use self::sealing::PolicySeals;
 use super::ebpf::Lease;
-use super::guarded_files::{GuardedFiles, PolicySeals};
-use super::launch::{Entry, rehearse};
+use super::guarded_files::GuardedFiles;
+use super::launch::Entry;
 use super::{
-    Backend, Enforce, Error, KernelEvent, Member, Seal, Standing, Streams, Target, Tier, Unproven,
+    Backend, Enforce, Error, KernelEvent, Member, Standing, Streams, Target, Tier, Unproven,
     command, landlock,
 };
 use crate::process::{Handle, Process, descendants};
@@ -44,7 +46,7 @@ pub struct Domain {
     command: Vec<OsString>,
     enforcer: Enforcer,
     files: GuardedFiles,
-    policies: Mutex<(Vec<PathBuf>, PolicySeals)>,
+    policies: Mutex<PolicySeals>,
     keepers: Mutex<Vec<Handle>>,
 }
 
@@ -102,9 +104,7 @@ impl Domain {
             keepers: Mutex::default(),
         };
         domain.check_scope(&plan.scope)?;
-        for policy in plan.sealed.iter().filter(|policy| policy.is_file()) {
-            domain.note_seal(policy, open(policy)?, Seal::Held)?;
-        }
+        domain.hold_from_the_start(&plan.sealed)?;
         Ok(Arc::new(domain))
     }
 
@@ -152,7 +152,7 @@ impl Domain {
                 let mut files = self.files.clone();
                 files
                     .read_only
-                    .extend(lock(&self.policies).0.iter().cloned());
+                    .extend(lock(&self.policies).added_later.iter().cloned());
                 files
                     .read_only
                     .retain(|path| path.exists() && !self.files.hides(path));
@@ -301,99 +301,6 @@ impl Domain {
             lease.give_up().await;
         }
     }
-
-    /// Keeps the backend from the policy file at `path`, and says whether it ever could write it.
-    pub async fn seal(&self, path: &Path) -> Result<Seal, Error> {
-        if let Some(reason) = self.files_exposed() {
-            return Ok(Seal::Unprotected(reason));
-        }
-        if let Some(known) = lock(&self.policies).1.recall(&self.files, path) {
-            return Ok(known);
-        }
-        let file = open(path)?;
-        let mut files = GuardedFiles::default();
-        files.add_read_only(path)?;
-        match self.ebpf() {
-            Some(lease) => lease.seal(&files).await?,
-            None => self.seal_in_namespaces(files).await?,
-        }
-        let launched = self.command.is_empty() || !lock(&self.keepers).is_empty();
-        let reachable = launched && !self.is_out_of_reach(path);
-        self.note_seal(path, file, if reachable { Seal::Fresh } else { Seal::Held })
-    }
-
-    /// The operator vouches for the file's present text: from now on it counts as held.
-    pub fn accept(&self, path: &Path) {
-        lock(&self.policies).1.accept(path);
-    }
-
-    fn files_exposed(&self) -> Option<String> {
-        match &self.enforcer {
-            Enforcer::Ebpf(lease) => lease.observes().then(|| "--observe denies nothing".into()),
-            Enforcer::Landlock(proof) => proof.files_exposed.clone(),
-            Enforcer::None => Some("the backend is not confined".into()),
-        }
-    }
-
-    /// Whether ordinary permissions keep a backend with our uid from the file and its folders.
-    fn is_out_of_reach(&self, path: &Path) -> bool {
-        use std::os::unix::fs::MetadataExt;
-        let uid = nix::unistd::geteuid();
-        let foreign = |step: &Path| {
-            step.metadata()
-                .is_ok_and(|metadata| metadata.uid() != uid.as_raw())
-                && nix::unistd::access(step, nix::unistd::AccessFlags::W_OK).is_err()
-        };
-        !self.command.is_empty()
-            && path
-                .canonicalize()
-                .is_ok_and(|real| real.ancestors().all(foreign))
-    }
-
-    async fn seal_in_namespaces(&self, files: GuardedFiles) -> Result<(), Error> {
-        use std::os::unix::fs::MetadataExt;
-        let mut namespaces = std::collections::HashMap::new();
-        for member in self.members() {
-            let pid = member.process.pid;
-            if let Ok(namespace) = std::fs::metadata(format!("/proc/{pid}/ns/mnt")) {
-                namespaces.entry(namespace.ino()).or_insert(pid);
-            }
-        }
-        for file in files.read_only {
-            for &backend in namespaces.values() {
-                let sealed = rehearse(Entry::Seal {
-                    backend,
-                    file: file.clone(),
-                })
-                .await;
-                sealed.map_err(|cause| Error::Seal {
-                    path: file.clone(),
-                    cause: std::io::Error::other(cause),
-                })?;
-            }
-            let later = &mut lock(&self.policies).0;
-            if !later.contains(&file) {
-                later.push(file);
-            }
-        }
-        Ok(())
-    }
-
-    fn note_seal(&self, path: &Path, file: File, seal: Seal) -> Result<Seal, Error> {
-        let by_path = self.tier() == Tier::Landlock;
-        let noted = lock(&self.policies).1.note(file, seal, by_path);
-        noted.map_err(|cause| Error::Seal {
-            path: path.to_owned(),
-            cause,
-        })
-    }
-}
-
-fn open(path: &Path) -> Result<File, Error> {
-    File::open(path).map_err(|cause| Error::Seal {
-        path: path.to_owned(),
-        cause,
-    })
 }
 
 /// No holder of these locks leaves their data half changed.
