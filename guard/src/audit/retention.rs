@@ -16,10 +16,6 @@ pub struct Retention {
 }
 
 impl Retention {
-    pub const DEFAULT: Self = Self {
-        log_max_age: None,
-        log_max_mib: None,
-    };
     pub const FOREVER: Self = Self {
         log_max_age: Some(Duration::MAX),
         log_max_mib: Some(u64::MAX),

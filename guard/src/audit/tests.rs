@@ -23,7 +23,7 @@ impl Bench {
 
     /// An open log that holds `records` notices, numbered from 0.
     fn log(&self, records: u32) -> Log {
-        let log = Log::open(&self.state, "lab", Retention::DEFAULT).unwrap();
+        let log = Log::open(&self.state, "lab", Retention::default()).unwrap();
         for number in 0..records {
             log.append(&Event::notice(number)).unwrap();
         }
@@ -181,7 +181,7 @@ fn retention_deletes_the_oldest_closed_files_and_says_so() {
     drop(bench.log(2));
     let retention = Retention {
         log_max_mib: Some(1),
-        ..Retention::DEFAULT
+        ..Retention::default()
     };
     drop(Log::open(&bench.state, "lab", retention).unwrap());
     let expected = ["0", "0", "1", "retention deleted 1 of the log's files"];
@@ -193,9 +193,9 @@ fn retention_deletes_the_oldest_closed_files_and_says_so() {
     let folder = folder(&bench.state);
     let mut manifest = manifest::Manifest::read(&folder, &key).unwrap().unwrap();
     let day = |number: u64| manifest::unix_seconds() + number * 24 * 3600;
-    assert_eq!(manifest.expire(&folder, Retention::DEFAULT, 0), 0);
-    assert_eq!(manifest.expire(&folder, Retention::DEFAULT, day(89)), 0);
-    assert_eq!(manifest.expire(&folder, Retention::DEFAULT, day(91)), 3);
+    assert_eq!(manifest.expire(&folder, Retention::default(), 0), 0);
+    assert_eq!(manifest.expire(&folder, Retention::default(), day(89)), 0);
+    assert_eq!(manifest.expire(&folder, Retention::default(), day(91)), 3);
 }
 
 #[test]

@@ -63,7 +63,16 @@ impl Clearance {
         Permit(Some(settlement))
     }
 
-    /// For a call that costs nothing, or a later round of one that has been charged.
+    /// For a later round of a call that has been charged. It still runs, so it needs its slots.
+    pub fn for_a_later_round(mut self) -> Self {
+        self.bill.checks.clear();
+        self.bill
+            .charges
+            .retain(|charge| charge.limit.counter.period.window().is_none());
+        self
+    }
+
+    /// For a call that costs nothing.
     pub fn uncharged(self) -> Permit {
         Permit(None)
     }

@@ -5,6 +5,7 @@ mod manual;
 mod pins;
 #[cfg(feature = "tools")]
 mod redis;
+mod rounds;
 mod sessions;
 mod stores;
 

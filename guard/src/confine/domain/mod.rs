@@ -4,7 +4,7 @@ mod sealing;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -22,6 +22,7 @@ use crate::process::{Handle, Process, descendants};
 use crate::scope::{Rights, Scope};
 use crate::state::StateDir;
 use crate::text::tell;
+use crate::transport::lock;
 
 pub struct Plan {
     pub name: String,
@@ -301,11 +302,6 @@ impl Domain {
             lease.give_up().await;
         }
     }
-}
-
-/// No holder of these locks leaves their data half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The tier that `plan` asks for, or the strongest that proves itself.

@@ -21,7 +21,7 @@ mod webhook;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 use tokio::sync::watch;
@@ -42,6 +42,7 @@ use crate::policy::{self, Pinning, Policy};
 use crate::state::StateDir;
 use crate::store::{self, Counters, Pin, Pins};
 use crate::text::{printable, tell};
+use crate::transport::lock;
 
 /// The most changed tools that are remembered for `status`.
 const MOST_CHANGED_TOOLS: usize = 1024;
@@ -159,9 +160,4 @@ fn refusal(rule: &str, message: impl Into<String>) -> Refusal {
         hidden: false,
         retry_after: None,
     }
-}
-
-/// No holder of these locks leaves its data half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -284,12 +284,12 @@ impl<'a> Case<'a> {
             detaches: clearance.detaches,
             hold: None,
         };
-        let permit = if self.continued {
-            clearance.uncharged()
-        } else {
-            let identity = self.gate.identity(self.caller);
-            self.gate.counters.reserve(clearance, identity).await?
+        let clearance = match self.continued {
+            true => clearance.for_a_later_round(),
+            false => clearance,
         };
+        let identity = self.gate.identity(self.caller);
+        let permit = self.gate.counters.reserve(clearance, identity).await?;
         Ok(Passed {
             permit,
             effects,
