@@ -79,7 +79,10 @@ fn bpf_cargo(subcommand: &str) -> Result<Command> {
         None => std::env::home_dir().unwrap_or_default().join(".cargo"),
     };
     // The object names source files, and must be the same wherever it is built.
-    let mut sources = vec![(sysroot.join("lib/rustlib/src"), "rust")];
+    let mut sources = vec![
+        (workspace().to_owned(), "guard"),
+        (sysroot.join("lib/rustlib/src"), "rust"),
+    ];
     for registry in cargo_home.join("registry/src").read_dir()? {
         sources.push((registry?.path(), "crates"));
     }
