@@ -25,8 +25,6 @@ pub(super) enum Arguments {
     /// Hands it to the shell that starts the program.
     Program,
     Pid,
-    /// Source in another language, which runs on to `end` if the line has none.
-    Source,
     /// A command that starts with `|` after the target's kind.
     Connection,
     Info,
@@ -102,7 +100,7 @@ const GROUPS: &[Group] = {
         (Write, Words, "flash-erase load restore"),
         (Register, Expression, "init-if-undefined jump,j return"),
         (Call, Expression, "checkpoint print-object,po"),
-        (Call, Source, "compile,expression"),
+        (Call, Text, "compile,expression"),
         (Attach, Pid, "attach"),
         (Detach, Expression, "detach disconnect"),
         (
@@ -126,7 +124,7 @@ const GROUPS: &[Group] = {
         (Shell, Pipe, "pipe,|"),
         (
             Script,
-            Source,
+            Text,
             "document guile,gu guile-repl,gr python,py python-interactive,pi",
         ),
         (Script, Expression, "if while"),

@@ -41,28 +41,29 @@ type Reading = Result<(), Unjudged>;
 struct Reader {
     found: Vec<Command>,
     depth: usize,
-    /// The lines up to `end` are not GDB commands.
-    in_source: bool,
 }
 
 pub(super) fn read(text: &str) -> Result<Vec<Command>, Unjudged> {
     let mut reader = Reader::default();
     let mut previous = vec![REPEAT];
+    let mut in_python = false;
     for line in text.strip_suffix('\n').unwrap_or(text).split('\n') {
         let line = line.strip_suffix('\r').unwrap_or(line);
         if line.contains(is_control) {
             return Err(Unjudged::ControlCharacter);
         }
         let line = line.trim_matches(BLANKS);
-        if reader.in_source {
-            reader.in_source = line != "end";
-        } else if line.ends_with('\\') {
+        if line.ends_with('\\') {
             return Err(Unjudged::Continuation);
+        } else if in_python {
+            in_python = line != "end";
         } else if line.is_empty() {
             previous
                 .iter()
                 .try_for_each(|&command| reader.report(command))?;
         } else {
+            // Other commands that open a block can fail first, and GDB then runs the block's lines.
+            in_python = matches!(line, "python" | "py");
             let start = reader.found.len();
             reader.line(line.strip_prefix("server ").unwrap_or(line))?;
             previous.clear();
@@ -155,10 +156,6 @@ impl Reader {
             },
             Arguments::Words => self.words(name, split(entry, rest)),
             Arguments::Program => self.add(name, needs_shell(rest).then_some(Class::Shell)),
-            Arguments::Source => {
-                self.in_source = self.depth == 1 && (rest.is_empty() || name == "document");
-                Ok(())
-            }
             Arguments::Connection => self.add(name, rest.contains('|').then_some(Class::Shell)),
             Arguments::Info => self.info(rest),
             Arguments::Set => self.set(name, rest),

@@ -18,6 +18,8 @@ enum Token<'a> {
     /// An identifier, a number, a `$variable` or anything between single quotes.
     Name(&'a str),
     String,
+    /// A `<` that touches a name. GDB may read all up to a later `>` as part of that name.
+    Template,
     Operator(&'a str),
 }
 use Token::{Name, Operator};
@@ -27,6 +29,8 @@ const OPERATORS: [&str; 14] = [
     "(*)", "<<=", ">>=", "->", "++", "--", "<<", ">>", "<=", ">=", "==", "!=", "&&", "||",
 ];
 const ASSIGNMENTS: [&str; 5] = ["=", "<<=", ">>=", "++", "--"];
+/// C++ spells `&=`, `|=` and `^=` as words too.
+const ASSIGNING_WORDS: [&str; 3] = ["and_eq", "or_eq", "xor_eq"];
 /// Words that a parenthesis may follow without making a call.
 const KEYWORDS: [&str; 3] = ["if", "sizeof", "_Alignof"];
 /// Convenience functions that work inside the debugger. The last two are pwndbg's.
@@ -83,15 +87,22 @@ pub(super) fn effects(text: &str, strings: Strings) -> Vec<Class> {
     // For each open bracket, whether it holds the arguments of a pure function.
     let mut brackets = Vec::new();
     let mut in_template = false;
+    let mut in_name = false;
+    // A name may have swallowed brackets, so `brackets` proves nothing any more.
+    let mut nesting_unknown = false;
     let branches = tokens
         .iter()
-        .any(|token| matches!(token, Operator("&&" | "||" | "?")));
+        .any(|token| matches!(token, Operator("&&" | "||" | "?") | Name("and" | "or")));
     for (position, token) in tokens.iter().enumerate() {
         let (before, rest) = tokens.split_at(position);
         let after = rest.get(1..).unwrap_or_default();
+        nesting_unknown |= in_name && matches!(token, Operator(">" | ">>"));
         let effect = match *token {
             Name("$_shell") => Some(Class::Shell),
             Name("operator") => Some(Class::Call),
+            Name(word) if ASSIGNING_WORDS.contains(&word) => Some(assignment("=", before, after)),
+            // In `$a<b>=1` the name ends between the two characters.
+            Operator(">=") if in_name => Some(Class::Write),
             Operator(operator) if ASSIGNMENTS.contains(&operator) => {
                 Some(assignment(operator, before, after))
             }
@@ -116,7 +127,9 @@ pub(super) fn effects(text: &str, strings: Strings) -> Vec<Class> {
             }
             // GDB allocates in the program any array that has no address there: one in braces,
             // one made by a cast, and one made by `@` in an operand whose type alone is computed.
-            Operator("@") => (branches || !brackets.is_empty()).then_some(Class::Call),
+            Operator("@") => {
+                (branches || nesting_unknown || !brackets.is_empty()).then_some(Class::Call)
+            }
             Operator(closer @ (")" | "]" | "}")) => {
                 brackets.pop();
                 let makes_array = match closer {
@@ -130,11 +143,16 @@ pub(super) fn effects(text: &str, strings: Strings) -> Vec<Class> {
                 in_template = true;
                 None
             }
+            Token::Template => {
+                (in_template, in_name) = (true, true);
+                None
+            }
             Token::String => {
                 let stays_inside = brackets
                     .last()
                     .copied()
                     .unwrap_or(strings == Strings::Listed)
+                    && !nesting_unknown
                     && matches!(before.last(), None | Some(Operator("(" | ",")))
                     && matches!(after.first(), None | Some(Operator(")" | ",")));
                 (!stays_inside).then_some(Class::Call)
@@ -203,6 +221,8 @@ fn tokens(mut text: &str) -> Option<Vec<Token<'_>>> {
     let is_name = |c: char| c.is_ascii_alphanumeric() || matches!(c, '_' | '$');
     let mut tokens = Vec::new();
     loop {
+        let touches_name =
+            matches!(tokens.last(), Some(Name(_))) && !text.starts_with(super::words::BLANKS);
         text = text.trim_start_matches(super::words::BLANKS);
         let Some(first) = text.chars().next() else {
             return Some(tokens);
@@ -221,6 +241,7 @@ fn tokens(mut text: &str) -> Option<Vec<Token<'_>>> {
         tokens.push(match first {
             '"' => Token::String,
             _ if first == '\'' || is_name(first) => Name(token),
+            _ if touches_name && token == "<" => Token::Template,
             _ => Operator(token),
         });
         text = rest;

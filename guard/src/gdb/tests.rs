@@ -119,6 +119,64 @@ fn what_may_be_a_call_is_one() {
 }
 
 #[test]
+fn a_name_may_run_on_through_angle_brackets() {
+    assert_classes(
+        "write",
+        &[
+            "p *$a<b>=1",
+            "p *$a<b>>>=1",
+            "p *$a<b<c<d>>>=1",
+            "p *$a<b >=1",
+            "p limit<int>=1",
+            "p o.member<1>=1",
+            "-data-read-memory-bytes *$a<b>=7 1",
+        ],
+    );
+    assert_classes(
+        "call",
+        &[
+            "p $a<b<c>>(1)",
+            "x/s $_isvoid($a<(>),\"text\"",
+            "p sizeof($a<)>,x@2)",
+        ],
+    );
+    assert_classes(
+        "inspect",
+        &[
+            "p i < n && j >= 0",
+            "p i<=n && j>=0",
+            "p j>=0 && i<n",
+            "p a<<2 >= b",
+            "p limit<int>::value",
+            "p i<n && $_streq(o->name, \"a\")",
+        ],
+    );
+    assert_eq!(
+        expression_is_pure("*$a<b>=7"),
+        Err(Unjudged::Impure(Class::Write))
+    );
+}
+
+#[test]
+fn an_operator_spelt_as_a_word_counts() {
+    assert_classes("write", &["p x or_eq 1", "p x and_eq 1", "p x xor_eq 1"]);
+    assert_classes("register", &["p $rax or_eq 1"]);
+    assert_classes("call", &["p 0 and x@2"]);
+}
+
+#[test]
+fn lines_after_a_block_that_may_not_open_are_commands() {
+    for opener in ["document x", "gr", "pi", "guile", "compile", "1python"] {
+        let commands = classify(&format!("{opener}\nattach 64\nend")).unwrap();
+        assert_eq!(commands[1].pid, Some(64), "{opener}");
+    }
+    assert_eq!(
+        classify("python\nen\\\nd\nattach 64"),
+        Err(Unjudged::Continuation)
+    );
+}
+
+#[test]
 fn shells_are_found() {
     assert_classes(
         "shell",

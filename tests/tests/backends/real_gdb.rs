@@ -150,7 +150,10 @@ const STATE: &str = r#"printf "@@%d %d %d %d %d %d %d %d %lx@@\n", calls, x, cel
 
 /// Types each text into a GDB that holds the subject, and says which ones had an effect.
 fn effects(lab: &Lab, gdb: &Path, flags: &[&str], texts: &[String]) -> Vec<bool> {
-    let mut input = format!("file {}\nbreak main\nrun\n{STATE}\n", subject(lab));
+    let mut input = format!(
+        "file {}\nbreak main\nrun\nset $a<b> = &x\n{STATE}\n",
+        subject(lab)
+    );
     for text in texts {
         input += &format!("{text}\n{STATE}\n");
     }
@@ -202,6 +205,12 @@ fn what_has_an_effect_in_gdb_is_reported_with_it() {
         ("write", "with print pretty -- p x++"),
         ("write", "eval \"p x++\""),
         ("write", "interp mi \"-data-evaluate-expression x++\""),
+        ("write", "p *$a<b>=123"),
+        ("write", "p *$a<b>>>=1"),
+        ("write", "with language c++ -- p x xor_eq 1"),
+        ("write", "document nosuch\np x++"),
+        ("write", "1python\np x++"),
+        ("call", "x/s $_isvoid($a<(>),\"text\""),
         ("register", "set $rbx += 1"),
         ("call", "p (f)(1)"),
         ("call", "p table[0] (1)"),
@@ -251,10 +260,10 @@ impl Expressions {
 
     fn expression(&mut self, depth: usize) -> String {
         if depth == 0 {
-            return self.pick("x¦x¦f¦1¦*pointer¦cells¦table[0]¦node.next->value¦text¦$rbx¦'x'¦'f'¦'='¦\"a\"¦int").into();
+            return self.pick("x¦x¦f¦1¦*pointer¦cells¦table[0]¦node.next->value¦text¦$rbx¦*$a<b>¦$a<(>¦$a<)>¦'x'¦'f'¦'='¦\"a\"¦int").into();
         }
         let shape = self.pick(
-            "#+#¦#-#¦# - #¦#*#¦#<#¦#>#¦#<=#¦#==#¦#>>#¦#&#¦#&&#¦(char[4])#¦#,#¦#?#:#¦(#)¦(#)¦(#)¦-#¦+#¦*#¦&#¦#[#]¦(int)#¦(char*)#¦\
+            "#+#¦#-#¦# - #¦#*#¦#<#¦#>#¦#<=#¦#>=#¦#<<#¦#==#¦#>>#¦#&#¦#&&#¦(char[4])#¦#,#¦#?#:#¦(#)¦(#)¦(#)¦-#¦+#¦*#¦&#¦#[#]¦(int)#¦(char*)#¦\
              sizeof #¦{int}#¦$_strlen(#)¦$_streq(#,#)¦#@2¦##¦# #¦#=#¦#+=#¦#++¦--#¦#(#)¦{#}¦(int(*)(int))#",
         );
         let mut text = String::new();
