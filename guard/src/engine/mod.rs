@@ -193,7 +193,12 @@ fn entries_for<'a>(
         let name: String = request.name.chars().take(ECHOED).collect();
         Denial::new(rule, format!("{noun} {name:?} {what}."))
     };
+    let unlisted = || denial("(default deny)", "is not permitted by policy");
     if request.kind == Kind::Tool && !policy.lists_tool(request.name) {
+        // It gets the answer that a tool which does not exist would get.
+        if !policy.allows_unlisted {
+            return Err(unlisted());
+        }
         return Err(Denial {
             hidden: true,
             ..denial("(hidden)", "is hidden by policy")
@@ -204,7 +209,7 @@ fn entries_for<'a>(
         && section.named(request.name).is_none()
         && section.iter().next().is_some()
     {
-        name = uri::plain(request.name)
+        name = uri::name_in(policy, request.name)
             .map(Cow::Owned)
             .ok_or_else(|| denial("(ambiguous URI)", "could name more than one resource"))?;
     }
@@ -214,7 +219,7 @@ fn entries_for<'a>(
         return Ok(entries.take(section.named(&name).iter().len()));
     }
     if !listed && !policy.allows_unlisted {
-        return Err(denial("(default deny)", "is not permitted by policy"));
+        return Err(unlisted());
     }
     Ok(entries.take(usize::MAX))
 }

@@ -64,14 +64,24 @@ fn a_refusal_has_the_form_that_its_request_calls_for() {
         assert_eq!(refusing_rule(&refusal), Some("(default deny)"));
     }
 
-    let hidden = client.call("secret", json!({}));
+    let hidden = client.call("secret", json!({}))["result"].to_string();
     assert_eq!(
-        hidden["error"],
-        json!({"code": -32602, "message": "Unknown tool: secret"})
+        hidden.replace("secret", "unlisted"),
+        legacy["result"].to_string()
     );
 
     assert!(succeeded(&client.call("echo", json!({}))));
     assert_eq!(wire::received(&lab).len(), 3, "the handshake and one call");
+}
+
+#[test]
+fn under_default_allow_a_hidden_tool_is_answered_as_unknown() {
+    let lab = Lab::default();
+    let policy = r#"{"version": "1", "default": "allow", "hide": ["secret"]}"#;
+    assert_eq!(
+        wire::session(&lab, policy, &[]).call("secret", json!({}))["error"],
+        json!({"code": -32602, "message": "Unknown tool: secret"})
+    );
 }
 
 #[test]

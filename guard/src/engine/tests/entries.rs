@@ -7,25 +7,40 @@ use crate::engine::{Approval, Kind};
 use crate::policy::parse;
 
 #[test]
-fn hiding_comes_first_then_the_default() {
-    let policy = policy("hide: [a, 'x*']\ntools: {a: {}, b: {}, c: , d: {rules: []}}");
-    let rules = ["a", "x1", "b", "c", "d", "B", "e"].map(|name| refuser(&policy, name, "{}"));
-    assert_eq!(
-        rules,
-        [
-            "(hidden)",
-            "(hidden)",
-            "",
-            "",
-            "",
-            "(default deny)",
-            "(default deny)"
-        ]
-    );
-    assert!(call(&policy, "a", "{}").unwrap_err().hidden);
-    assert!(!call(&policy, "e", "{}").unwrap_err().hidden);
-    let open = parse("test", b"version: 1\ntools: {}").unwrap();
+fn under_default_deny_a_hidden_tool_is_refused_as_an_unlisted_one() {
+    let hiding = policy("hide: [a, 'x*']\ntools: {a: {}, b: {}, c: , d: {rules: []}}");
+    for name in ["b", "c", "d"] {
+        assert_eq!(refuser(&hiding, name, "{}"), "");
+    }
+    for name in ["a", "x1", "B", "e"] {
+        let denial = call(&hiding, name, "{}").unwrap_err();
+        assert_eq!(denial, call(&policy(""), name, "{}").unwrap_err());
+        assert_eq!(denial.rule, "(default deny)");
+        assert!(!denial.hidden);
+    }
+}
+
+#[test]
+fn under_default_allow_a_hidden_tool_is_unknown() {
+    let open = parse("test", b"version: 1\nhide: [a]\ntools: {}").unwrap();
+    let denial = call(&open, "a", "{}").unwrap_err();
+    assert_eq!((denial.rule.as_str(), denial.hidden), ("(hidden)", true));
     assert_eq!(refuser(&open, "e", "{}"), "");
+}
+
+#[test]
+fn a_judged_argument_cannot_be_given_in_another_case() {
+    for entry in [
+        "{arguments: {pid: {pid: control}}}",
+        "{arguments: {pid: {gte: 1000}}}",
+        "{arguments: {pid: {gdb_commands: [inspect]}}}",
+        "{deny_if: [{conditions: [{path: args.pid, op: exists, value: true}]}]}",
+        "{approve_if: [{conditions: [{path: args.pid, op: lt, value: 1000}]}]}",
+    ] {
+        assert_eq!(refuser(&tool(entry), "t", r#"{"other": 1}"#), "");
+        let denial = call(&tool(entry), "t", r#"{"PID": 1}"#).unwrap_err();
+        assert!(denial.message.contains("must be spelt"), "{entry}");
+    }
 }
 
 #[test]
@@ -202,6 +217,43 @@ fn a_uri_cannot_leave_its_pattern_or_dodge_one() {
         "file:///work/./key",
         "file:///work//key",
         "file:///work/%é",
+    ] {
+        assert!(!passes(uri), "{uri}");
+    }
+}
+
+#[test]
+fn no_other_spelling_of_a_uri_passes_a_denial() {
+    let policy = policy(
+        "resources: {'*': , 'file:///etc/*': &no {action: deny}, 'file:///key': *no,
+          'file:///a%20b': *no, '*.pem': *no, 'note:secret': *no, 'https://example.com/*': *no}",
+    );
+    let passes = |uri| request(&policy, Kind::Resource, uri, "null").is_ok();
+    for uri in [
+        "file:/work/a",
+        "file://localhost/work/",
+        "file:///work/a%23b",
+        "note:open?page=2#top",
+    ] {
+        assert!(passes(uri), "{uri}");
+    }
+    for uri in [
+        "file:/etc/shadow",
+        "file:etc/shadow",
+        "file://LocalHost/etc/shadow",
+        "file://host/etc/shadow",
+        "file:////etc/shadow",
+        "file:///etc\\shadow",
+        "file:///key#x",
+        "file:///key?",
+        "file:///key/",
+        "file:///a.pem/",
+        "file:///a b",
+        "file:/a%20%62",
+        "note:secret#x",
+        "note:secret?x",
+        "https://EXAMPLE.com/a",
+        "https:example.com/a",
     ] {
         assert!(!passes(uri), "{uri}");
     }
