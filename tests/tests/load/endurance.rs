@@ -42,9 +42,10 @@ fn one_session(calls: u64) {
     endure(&lab, guard, calls, |numbers| {
         for burst in numbers.collect::<Vec<_>>().chunks(IN_FLIGHT) {
             (burst.iter()).for_each(|&number| client.send("echo", number).unwrap());
-            for &number in burst {
-                assert_eq!(client.receive().unwrap(), Answer::Served(number));
-            }
+            // A call that waits long for the store is overtaken.
+            let answers: Vec<_> = burst.iter().map(|_| client.receive().unwrap()).collect();
+            let is_served = |&number| answers.contains(&Answer::Served(number));
+            assert!(burst.iter().all(is_served), "{answers:?}");
         }
     });
 }
