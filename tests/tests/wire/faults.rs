@@ -47,7 +47,7 @@ fn a_cancellation_reaches_the_server_while_its_call_is_pending() {
         );
         rig.client.send(&cancel);
         wire::arrival(&rig.lab, |message| *message == cancel);
-        assert!(succeeded(&rig.client.exchange(&call(5, "echo", json!({})))));
+        assert!(succeeded(&rig.client.exchange(&call(6, "echo", json!({})))));
     });
 }
 

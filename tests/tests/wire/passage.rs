@@ -134,21 +134,12 @@ fn a_vendors_result_keeps_members_that_only_look_like_lists() {
 }
 
 #[test]
-fn a_late_list_is_filtered_even_under_a_reused_id() {
+fn a_list_is_filtered_even_as_the_answer_to_another_request() {
     let lab = Lab::default();
     let mut client = wire::session(&lab, GUARDED, &[]);
-    client.send(&request(
-        1,
-        "tools/list",
-        json!({"wait_for": lab.path("go")}),
-    ));
-    wire::arrival(&lab, |message| message["method"] == "tools/list");
-    client.send(&notification(
-        "notifications/cancelled",
-        json!({"requestId": 1}),
-    ));
-    client.send(&request(1, "ping", json!({"hang": true})));
-    wire::arrival(&lab, |message| message["method"] == "ping");
-    lab.write("go", "");
-    assert_eq!(names(&client.response(1)), ["echo", "read_memory"]);
+    let list = json!({"tools": [{"name": "echo"}, {"name": "write_memory"}]});
+    assert_eq!(
+        names(&client.request("ping", json!({"result": list}))),
+        ["echo"]
+    );
 }

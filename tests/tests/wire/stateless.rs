@@ -217,6 +217,23 @@ fn headers_that_disagree_with_the_body_are_refused() {
 }
 
 #[test]
+fn a_missing_header_does_not_reveal_a_hidden_tool() {
+    Pairing::among(&[Streamable], &[Stdio, Streamable], |pairing| {
+        let rig = with_marked_tool(pairing, "Target");
+        let answer = |message| rig.http().post(&modern(message)).message();
+        let code = || answer(call(2, "halt", json!({"target": "core0"})))["error"]["code"].clone();
+        answer(request(1, "tools/list", json!({})));
+        assert_eq!(code(), -32020);
+        let hiding = r#"{"version": "1", "default": "allow", "hide": ["halt"]}"#;
+        rig.lab.write("policy.json", hiding);
+        operator::output(&rig.lab, &["reload"]);
+        assert_eq!(code(), -32602);
+        answer(request(1, "tools/list", json!({})));
+        assert_eq!(code(), -32602);
+    });
+}
+
+#[test]
 fn a_shared_servers_errors_get_their_http_statuses() {
     let rig = shared_server();
     let status = |message: &Value| {

@@ -28,6 +28,13 @@ pub struct Limits {
     pub idle_timeout: Duration,
 }
 
+impl Limits {
+    /// How much of one grant's messages may wait for a decision.
+    pub fn max_waiting_bytes(&self) -> usize {
+        self.max_message_size.saturating_mul(2).max(4 << 20)
+    }
+}
+
 fn parse_size(text: &str) -> Result<usize, &'static str> {
     let units = [
         ("KiB", 1 << 10),

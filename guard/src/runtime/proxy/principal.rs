@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use serde_json::Value;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::engine::Outcome;
 use crate::mcp::mirror::Mark;
@@ -17,6 +17,20 @@ use crate::transport::lock;
 /// Past this many tasks, the oldest is forgotten.
 const MAX_TASKS: usize = 4096;
 const MAX_MARKED_TOOLS: usize = 16_384;
+/// So many large HTTP bodies are read at once. The senders of others wait.
+const MAX_LARGE_BODIES: usize = 8;
+
+/// A share of the budget for waiting messages, which is given back on drop.
+pub struct Room<'a> {
+    waiting: &'a Mutex<usize>,
+    size: usize,
+}
+
+impl Drop for Room<'_> {
+    fn drop(&mut self) {
+        *lock(self.waiting) -= self.size;
+    }
+}
 
 struct Task {
     created: Instant,
@@ -29,6 +43,9 @@ pub struct Principal {
     policy: Option<Source>,
     /// Whether other grants may use the same server.
     has_neighbours: bool,
+    pub large_bodies: Semaphore,
+    /// The bytes that wait for a decision.
+    waiting: Mutex<usize>,
     pub rounds: Mutex<Rounds>,
     tasks: Mutex<HashMap<String, Task>>,
     /// The arguments that each tool mirrors in headers. `None` until a list has been seen.
@@ -46,6 +63,8 @@ impl Principal {
             grant: grant.into(),
             policy,
             has_neighbours,
+            large_bodies: Semaphore::new(MAX_LARGE_BODIES),
+            waiting: Mutex::default(),
             rounds: Mutex::default(),
             tasks: Mutex::default(),
             marks: Mutex::default(),
@@ -63,6 +82,15 @@ impl Principal {
             policy: self.policy.clone(),
             session,
         }
+    }
+
+    pub fn room_to_wait(&self, size: usize, limit: usize) -> Option<Room<'_>> {
+        let mut waiting = lock(&self.waiting);
+        *waiting = waiting.checked_add(size).filter(|total| *total <= limit)?;
+        Some(Room {
+            waiting: &self.waiting,
+            size,
+        })
     }
 
     /// Makes the task this grant's. The receiver learns how it ends.

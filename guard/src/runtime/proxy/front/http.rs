@@ -22,6 +22,7 @@ use super::respond::{self, Refusal, Response};
 use super::sessions::Sessions;
 use crate::audit::Event;
 use crate::mcp::{Malformed, Packet, Peer};
+use crate::runtime::proxy::principal::Principal;
 use crate::runtime::proxy::{Ending, ListenerSettings, LogLevel, Proxy};
 use crate::transport::{Accepted, Gather, Listener, headers};
 
@@ -32,8 +33,7 @@ const PARTING: Duration = Duration::from_secs(2);
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 /// How many connections beyond the limit are told so at once. Others are just closed.
 const MAX_TURNED_AWAY: usize = 64;
-/// So many bodies above this size are held at once. The senders of others wait.
-const MAX_LARGE_BODIES: usize = 8;
+/// A body above this size takes one of its grant's places until it has been submitted.
 const LARGE_BODY: usize = 256 << 10;
 
 pub(super) struct Front {
@@ -41,7 +41,6 @@ pub(super) struct Front {
     pub sessions: Arc<Sessions>,
     pub replays: Arc<Replays>,
     access: Access,
-    large_bodies: Semaphore,
     stopping: CancellationToken,
 }
 
@@ -57,7 +56,6 @@ pub async fn serve(
         sessions: Sessions::new(proxy),
         replays: Arc::default(),
         access: Access::new(settings, local_grant),
-        large_bodies: Semaphore::new(MAX_LARGE_BODIES),
         stopping: CancellationToken::new(),
     });
     raise_descriptor_limit(proxy.limits.max_connections);
@@ -182,15 +180,19 @@ impl Front {
         let mut place = None;
         match (head.uri.path().trim_end_matches('/'), &head.method) {
             ("/mcp", &Method::POST) => {
-                let packet = self.read(&head.headers, body, &mut place).await?;
-                self.post(&principal, &head.headers, packet).await
+                let packet = self
+                    .read(&principal, &head.headers, body, &mut place)
+                    .await?;
+                self.post(&principal, &head.headers, packet, place).await
             }
             ("/mcp", &Method::GET | &Method::DELETE) => {
                 Box::pin(self.get_or_delete(&principal, head.method, &head.headers)).await
             }
             ("/sse", &Method::GET) => Box::pin(self.open_sse(&principal)).await,
             ("/message", &Method::POST) => {
-                let packet = self.read(&head.headers, body, &mut place).await?;
+                let packet = self
+                    .read(&principal, &head.headers, body, &mut place)
+                    .await?;
                 Box::pin(self.post_sse(&principal, &head.uri, packet)).await
             }
             ("/mcp" | "/sse" | "/message", _) => Err(Refusal::new(
@@ -206,7 +208,8 @@ impl Front {
 
     /// A large body takes a `place`.
     async fn read<'a>(
-        &'a self,
+        &self,
+        principal: &'a Arc<Principal>,
         head: &HeaderMap,
         mut body: Incoming,
         place: &mut Option<SemaphorePermit<'a>>,
@@ -227,13 +230,17 @@ impl Front {
                 message.push(&piece);
                 size += piece.len();
                 if size > LARGE_BODY && place.is_none() {
-                    *place = self.large_bodies.acquire().await.ok();
+                    *place = principal.large_bodies.acquire().await.ok();
                 }
             }
             hyper::Result::Ok(false)
         };
         match timeout(PATIENCE, reading).await {
-            Ok(Ok(true)) => Ok(message.take().parse(Peer::Client)),
+            Ok(Ok(true)) => {
+                // The grant may have been removed, or have expired, while the body came in.
+                self.access.check(head)?;
+                Ok(message.take().parse(Peer::Client))
+            }
             Ok(Ok(false)) => {
                 // A client that is still writing would otherwise see a reset, not the refusal.
                 tokio::spawn(timeout(PARTING, discard(body)));

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode};
 use serde_json::json;
+use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 
 use super::http::Front;
@@ -38,6 +39,7 @@ impl Front {
         principal: &Arc<Principal>,
         request: &HeaderMap,
         packet: Result<Packet, Malformed>,
+        body_place: Option<SemaphorePermit<'_>>,
     ) -> Result<Response, Refusal> {
         let packet = match packet {
             Ok(packet) => packet,
@@ -67,6 +69,7 @@ impl Front {
         session
             .submit(Ok(packet), ReplyTo::dedicated(outlet), passed_on)
             .await;
+        drop(body_place);
         let is_recorded = !self.proxy.relays() && session.revision().is_some();
         let patience = if is_recorded {
             RESUMABLE_AFTER
@@ -117,7 +120,7 @@ impl Front {
                 .subject()
                 .filter(|_| is_modern && message.method() == mcp::Method::CallTool);
             let marks = tool
-                .and_then(|tool| principal.marks(&tool))
+                .and_then(|tool| self.visible_marks(principal, &tool))
                 .unwrap_or_default();
             mirror::check(message, &marks, request)
                 .map_err(|reason| Refusal::bad_request(reply::HEADER_MISMATCH, reason))?;
@@ -142,6 +145,14 @@ impl Front {
             check_stateless(request, message)?;
         }
         Ok((self.sessions.stateless(principal).await?, None))
+    }
+
+    /// A hidden tool has none, or a complaint about its headers would show that it exists.
+    fn visible_marks(&self, principal: &Principal, tool: &str) -> Option<Vec<mirror::Mark>> {
+        let marks = principal.marks(tool).filter(|marks| !marks.is_empty())?;
+        let gate = &self.proxy.gate;
+        let policy = gate.policy(&principal.caller(principal.stateless_label()));
+        (gate.observes() || policy.is_ok_and(|policy| policy.lists_tool(tool))).then_some(marks)
     }
 
     fn turn_down_in_session(

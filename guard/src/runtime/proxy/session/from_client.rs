@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use serde_json::Value;
 
-use super::{ReplyTo, Session, Tenancy, Ticket, without_blocking};
+use super::{ReplyTo, SMALL_MESSAGE, Session, Tenancy, Ticket, without_blocking};
 use crate::audit::Event;
 use crate::engine::{Kind, Outcome, Request};
 use crate::mcp::reply::{self, Form};
@@ -98,7 +98,16 @@ impl Session {
             ticket: None,
             relay: headers.map(|headers| Relay::new(headers, outlet, Some(reply_to))),
         };
-        self.link.send(self, outbound);
+        if !self.is_judged_notice(Kind::Method, &outbound.message) {
+            return self.link.send(self, outbound);
+        }
+        let session = self.clone();
+        without_blocking(async move {
+            if session.allows_notice(Kind::Method, &outbound.message).await {
+                session.link.send(&session, outbound);
+            }
+        })
+        .await;
     }
 
     async fn forward_if_admitted(
@@ -159,6 +168,11 @@ impl Session {
             true => reply::unknown(id, "tool", &subject),
             false => refusal_in(Form::of(request), id, &refusal),
         };
+        // `--max-pending` bounds the small ones, so a full budget cannot keep out an interrupt.
+        let room = (request.bytes().len() > SMALL_MESSAGE).then(|| self.room_to_wait(request));
+        let _room = room
+            .transpose()
+            .map_err(|reason| self.crowded_out(id, &reason))?;
         if let Some(task) = self.foreign_task(request) {
             let notice = format!("{} asked for a task that is not its own", self.caller.grant);
             self.proxy.gate.record(Event::notice(notice));
@@ -214,6 +228,13 @@ impl Session {
         let admitted = Box::pin(self.proxy.gate.admit(&self.caller, request)).await?;
         self.settle(Some(admitted), Outcome::Ok).await;
         Ok(())
+    }
+
+    pub(super) fn crowded_out(&self, id: &Id, reason: &str) -> Bytes {
+        let notice = format!("a request was turned away: {reason}");
+        self.proxy.gate.record(Event::notice(notice));
+        let text = format!("The request was not forwarded: {reason}. Retry when they are decided.");
+        reply::error(Some(id), reply::INTERNAL_ERROR, &text)
     }
 
     fn foreign_task(&self, request: &Message) -> Option<String> {

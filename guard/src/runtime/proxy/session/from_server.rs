@@ -73,6 +73,7 @@ impl Session {
             Remains::Response(id) => {
                 let text = format!("The server's answer was not delivered: {reason}.");
                 self.give_up_on(id, &text).await;
+                self.answered_late(id).await;
             }
             Remains::Request(id) => {
                 let text = format!("The request was not delivered: {reason}.");
@@ -84,7 +85,10 @@ impl Session {
     }
 
     pub async fn hear_message(self: &Arc<Self>, message: Message, via: Option<Via>) {
-        let stream = if message.request_id().is_some() || message.has(Field::InputRequests) {
+        let stream = if message.request_id().is_some()
+            || message.has(Field::InputRequests)
+            || self.is_judged_notice(Kind::Reverse, &message)
+        {
             // It asks something of the client, which may need approval.
             let session = self.clone();
             without_blocking(async move { session.deliver(message, via).await })
@@ -117,7 +121,12 @@ impl Session {
             Role::Response(id) => {
                 return match id.as_ref().and_then(|id| self.take_forwarded(id)) {
                     Some(request) => self.deliver_answer(&message, request, via).await,
-                    None => self.deliver_stray(&message, via).await,
+                    None => {
+                        if let Some(id) = id {
+                            self.answered_late(id).await;
+                        }
+                        self.deliver_stray(&message, via).await
+                    }
                 };
             }
             Role::Request(id) => {
@@ -127,6 +136,11 @@ impl Session {
                 }
             }
             Role::Notification => {
+                if self.is_judged_notice(Kind::Reverse, &message)
+                    && !Box::pin(self.allows_notice(Kind::Reverse, &message)).await
+                {
+                    return None;
+                }
                 self.judge_input_requests(&message).await.ok()?;
                 self.observe_notification(&message);
             }
@@ -139,6 +153,9 @@ impl Session {
 
     /// The error is the answer for the server.
     async fn judge_request(&self, request: &Message, id: &Id) -> Result<(), Bytes> {
+        let _room = self
+            .room_to_wait(request)
+            .map_err(|reason| self.crowded_out(id, &reason))?;
         let params = request
             .value(Field::Params)
             .map_err(|reason| unreadable(id, &reason))?;
@@ -221,7 +238,17 @@ impl Session {
         self.filter_lists(&mut edits, request.method == Method::ListTools);
         let inputs = self.judge_input_requests(response).await;
         let admitted = self.follow_up(response, &mut request, &mut edits, inputs.is_ok());
-        if let Some(note) = self.settle(admitted, outcome_of(response)).await {
+        // On a resumed stream, a server may repeat its answer to an earlier use of the id.
+        let is_elsewhere = via
+            .as_ref()
+            .is_some_and(|via| !via.outlet.is(request.outlet()));
+        let outcome = match outcome_of(response) {
+            Outcome::RpcError | Outcome::ToolError if request.is_ambiguous || is_elsewhere => {
+                Outcome::Lost
+            }
+            outcome => outcome,
+        };
+        if let Some(note) = self.settle(admitted, outcome).await {
             edits.add_note(&note);
         }
         if self.tenancy == Tenancy::Shared {
@@ -324,7 +351,7 @@ impl Session {
         }
     }
 
-    /// A client can reuse the id of a cancelled list, so a list is looked for in every result.
+    /// An answer may be taken for that of another request, so a list is looked for in every result.
     fn filter_lists(&self, edits: &mut Edits, may_be_list: bool) {
         let message = edits.message();
         let holds_list = |field| {

@@ -1,7 +1,9 @@
 //! One client's conversation with the server, on any pairing of transports.
 
+mod cancelled;
 mod from_client;
 mod from_server;
+mod notices;
 mod pending;
 mod reply_to;
 mod routing;
@@ -13,23 +15,27 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::sync::SetOnce;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 pub use from_server::Via;
 pub use pending::Ticket;
 pub use reply_to::ReplyTo;
 
-use self::pending::{Alarm, Pending};
+use self::cancelled::Cancelled;
+use self::pending::{Pending, Timer};
 use super::link::{Link, Streamable};
-use super::principal::Principal;
+use super::principal::{Principal, Room};
 use super::{Error, LogLevel, Proxy};
 use crate::engine::Outcome;
-use crate::mcp::Id;
+use crate::mcp::{Id, Message};
 use crate::runtime::gate::Caller;
 use crate::transport::{Outlet, lock};
 
 /// How long a message that has to wait holds up those behind it, to keep their order.
 const COURTESY: Duration = Duration::from_millis(25);
+/// The least that a waiting message counts as.
+const SMALL_MESSAGE: usize = 4 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tenancy {
@@ -62,13 +68,15 @@ struct State {
     answered: u64,
     /// By the id that the server sees.
     pending: HashMap<Id, Pending>,
+    cancelled: Cancelled,
     /// How many requests there have been.
     serial: u64,
     /// For messages that answer no request.
     side: Option<Outlet>,
     /// Such messages, while there is no stream to put them on.
     backlog: VecDeque<Bytes>,
-    alarm: Option<Alarm>,
+    /// Set for the earliest deadline.
+    alarm: Option<(Instant, Timer)>,
     /// Why the session is over.
     epitaph: Option<String>,
 }
@@ -112,16 +120,24 @@ impl Session {
 
     /// Answers every pending request with `reason`, and lets the server go.
     pub async fn end(&self, reason: &str) {
-        let (pending, side) = {
+        let (pending, cancelled, side) = {
             let mut state = self.state();
             if state.epitaph.is_some() {
                 return;
             }
             state.epitaph = Some(reason.to_owned());
-            (std::mem::take(&mut state.pending), state.side.take())
+            let cancelled = std::mem::take(&mut state.cancelled);
+            (
+                std::mem::take(&mut state.pending),
+                cancelled,
+                state.side.take(),
+            )
         };
         for request in pending.into_values() {
             self.fail(request, Outcome::Lost, reason).await;
+        }
+        for admitted in cancelled.into_running() {
+            self.settle(Some(admitted), Outcome::Cancelled).await;
         }
         side.iter().for_each(Outlet::close);
         self.debug(format_args!("ended. {reason}"));
@@ -176,6 +192,15 @@ impl Session {
     /// Waits until the server can take more.
     pub async fn room(&self) {
         self.link.room().await;
+    }
+
+    /// Counts `message` against its grant's budget for as long as it waits for the gate.
+    fn room_to_wait(&self, message: &Message) -> Result<Room<'_>, String> {
+        let limit = self.proxy.limits.max_waiting_bytes();
+        let size = message.bytes().len().max(SMALL_MESSAGE);
+        self.principal.room_to_wait(size, limit).ok_or_else(|| {
+            format!("the messages that wait for a decision would exceed {limit} bytes")
+        })
     }
 
     fn announce_reloads(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {

@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 use tokio::time::Instant;
 
+use super::cancelled::MAX_RUNNING;
 use super::{ReplyTo, Session, State, Tenancy};
 use crate::engine::Outcome;
 use crate::mcp::reply::Form;
@@ -22,6 +23,8 @@ pub(super) struct Pending {
     pub method: Method,
     pub form: Form,
     pub is_modern: bool,
+    /// The answer that bears its id could be that of another request.
+    pub is_ambiguous: bool,
     /// The client's own progress token.
     pub progress: Option<Id>,
     pub hears_logs: bool,
@@ -59,12 +62,12 @@ impl Ticket {
     }
 }
 
-/// The one timer of a session, set for its earliest deadline.
-pub(super) struct Alarm(Instant, AbortHandle);
+/// Dropping it stops it.
+pub(super) struct Timer(AbortHandle);
 
-impl Drop for Alarm {
+impl Drop for Timer {
     fn drop(&mut self) {
-        self.1.abort();
+        self.0.abort();
     }
 }
 
@@ -91,6 +94,12 @@ impl Session {
         } else if state.pending.contains_key(&key) {
             let text = "A request with this id is still pending; use another id.";
             Some((reply::INVALID_REQUEST, text.to_owned()))
+        } else if state.cancelled.holds(&key) {
+            let text = "A cancelled request with this id may still be answered; use another id.";
+            Some((reply::INVALID_REQUEST, text.to_owned()))
+        } else if state.cancelled.is_full() {
+            let text = format!("{MAX_RUNNING} cancelled requests may still be running; wait.");
+            Some((reply::INTERNAL_ERROR, text))
         } else if state.pending.len() >= limit as usize {
             let text = format!("{limit} requests are pending, which is the limit (--max-pending).");
             Some((reply::INTERNAL_ERROR, text))
@@ -111,6 +120,7 @@ impl Session {
             method: request.method(),
             form: Form::of(request),
             is_modern,
+            is_ambiguous: state.cancelled.is_ambiguous(&key),
             progress: request.id_in(Field::ProgressToken),
             hears_logs: !is_modern || request.has(Field::LogLevel),
             hears_list_changes: false,
@@ -220,10 +230,10 @@ impl Session {
             return false;
         };
         let notice = match self.tenancy {
-            Tenancy::Shared => Edits::of(notice).replace(Field::RequestId, id).finish(),
+            Tenancy::Shared => Edits::of(notice).replace(Field::RequestId, &id).finish(),
             Tenancy::Private | Tenancy::Passing => notice.bytes().clone(),
         };
-        self.withdraw(request, notice).await;
+        self.withdraw(id, request, notice).await;
         true
     }
 
@@ -231,7 +241,7 @@ impl Session {
     pub async fn cancel_abandoned(self: Arc<Self>) {
         for (id, request) in self.take_where(|_, request| !request.outlet().is_open()) {
             let notice = reply::cancelled(&id, "The client disconnected.");
-            self.withdraw(request, notice).await;
+            self.withdraw(id, request, notice).await;
         }
     }
 
@@ -247,17 +257,24 @@ impl Session {
         }
     }
 
-    async fn withdraw(self: &Arc<Self>, mut request: Pending, notice: Bytes) {
-        self.tell_server_to_stop(&request, notice);
-        self.settle(request.admitted.take(), Outcome::Cancelled)
-            .await;
+    async fn withdraw(self: &Arc<Self>, id: Id, mut request: Pending, notice: Bytes) {
+        self.tell_server_to_stop(&id, &request, notice);
+        // On Streamable HTTP the request's stream is closed now, so its end would go unseen.
+        let may_run_on = self.link.streamable().is_none() && request.method != Method::Listen;
+        match request.admitted.take() {
+            Some(admitted) if may_run_on && !self.has_ended() => self.presume_running(id, admitted),
+            admitted => drop(self.settle(admitted, Outcome::Cancelled).await),
+        }
     }
 
-    fn tell_server_to_stop(self: &Arc<Self>, request: &Pending, notice: Bytes) {
+    fn tell_server_to_stop(self: &Arc<Self>, id: &Id, request: &Pending, notice: Bytes) {
         // Over HTTP, closing its connection is what cancels a stateless request.
         let hangs_up =
             self.link.streamable().is_some() && (request.is_modern || self.is_stateless());
         if request.admitted.is_some() && !hangs_up {
+            if self.tenancy == Tenancy::Private {
+                self.state().cancelled.reserve(id.clone(), request.serial);
+            }
             self.link.send_own(self, notice);
         }
     }
@@ -278,15 +295,26 @@ impl Session {
         if state.alarm.as_ref().is_some_and(|alarm| alarm.0 <= due) {
             return;
         }
+        state.alarm = Some((due, self.at(due, Self::expire_overdue)));
+    }
+
+    pub(super) fn at<F>(
+        self: &Arc<Self>,
+        due: Instant,
+        work: impl FnOnce(Arc<Self>) -> F + Send + 'static,
+    ) -> Timer
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
         let session = Arc::downgrade(self);
         let timer = tokio::spawn(async move {
             tokio::time::sleep_until(due).await;
             if let Some(session) = session.upgrade() {
-                // On a task of its own, because setting the next alarm aborts this one.
-                tokio::spawn(session.expire_overdue());
+                // On a task of its own, because the work may drop this timer.
+                tokio::spawn(work(session));
             }
         });
-        state.alarm = Some(Alarm(due, timer.abort_handle()));
+        Timer(timer.abort_handle())
     }
 
     async fn expire_overdue(self: Arc<Self>) {
@@ -305,6 +333,8 @@ impl Session {
                 self.set_alarm(&mut state, due);
             }
         }
+        // Every id is reserved before anything is awaited.
+        let mut stopped = Vec::new();
         for (id, request) in overdue {
             let allowed = request
                 .deadline
@@ -315,7 +345,10 @@ impl Session {
                  cancelled. It may have had an effect.",
                 humantime::format_duration(allowed)
             );
-            self.tell_server_to_stop(&request, reply::cancelled(&id, &reason));
+            self.tell_server_to_stop(&id, &request, reply::cancelled(&id, &reason));
+            stopped.push((request, reason));
+        }
+        for (request, reason) in stopped {
             self.fail(request, Outcome::Lost, &reason).await;
         }
     }
