@@ -47,7 +47,7 @@ fn run(arguments: &[String]) -> Result<()> {
         ["bench-kernel"] => {
             let script = test::GuestBuild::new()?.preamble(&["vm"])?;
             let script = script + "bin/deps/vm --ignored --nocapture overhead 2>/dev/null";
-            vm::run_counting("6.12", &script, &mut std::io::stdout())
+            vm::run_counting("6.1", &script, &mut std::io::stdout())
         }
         ["lint"] => lint::everything(),
         ["bench", ..] => bench::compare(&arguments[1..]),

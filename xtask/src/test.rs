@@ -79,6 +79,10 @@ impl GuestBuild {
             "operator",
             "--message-format=json-render-diagnostics",
         ]);
+        // Under emulation an unoptimised guard costs more time than optimising it does.
+        build.arg("--config=profile.dev.package.guard.opt-level=1");
+        build.arg("--config=profile.dev.package.guard.debug-assertions=false");
+        build.arg("--config=profile.dev.package.guard.overflow-checks=true");
         let artifacts = build
             .read()?
             .lines()

@@ -23,6 +23,7 @@ fn a_hundred_domains_and_ten_thousand_entries_work_and_the_limits_are_clear() {
         ask(json!({"request": "on", "domain": format!("many-{domain}"), "action": action}))
     };
     ask(json!({"request": "release_all"}));
+    let began = std::time::Instant::now();
 
     let mut backends: Vec<_> = (0..100).map(|_| Probe::unguarded()).collect();
     for (number, backend) in backends.iter().enumerate() {
@@ -40,6 +41,10 @@ fn a_hundred_domains_and_ten_thousand_entries_work_and_the_limits_are_clear() {
             assert!(allow(domain, *pid)["answer"].is_object());
         }
     }
+    eprintln!(
+        "100 domains and 10,000 entries after {:.0?}",
+        began.elapsed()
+    );
     for (domain, backend) in backends.iter_mut().enumerate() {
         let answers = [0, 99, 100].map(|place| {
             backend.aim(
