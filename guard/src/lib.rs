@@ -29,6 +29,7 @@ mod runtime;
 mod scope;
 mod state;
 mod store;
+mod sync;
 mod sys;
 mod text;
 mod transport;

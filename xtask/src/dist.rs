@@ -41,7 +41,7 @@ pub fn build() -> Result<()> {
 
 /// Makes the Debian package of the binary `guard` in `output`, and leaves its files in `output/root`.
 pub fn package(guard: &Path, output: &Path) -> Result<PathBuf> {
-    apt::install(&["binutils", "dpkg"])?;
+    apt::install(&["binutils", "dpkg", "git"])?;
     fresh(output)?;
     let root = output.join("root");
     let install = |mode: &str, source: &Path, place: &str| {

@@ -40,10 +40,7 @@ pub fn everything() -> Result<()> {
         .arg(tools.join("gdb-mcp/venv/bin/python"))
         .args(python.iter().filter(|file| !file.starts_with("tests/")))
         .run()?;
-    in_workspace("shellcheck")
-        .args(files(&SCRIPTS)?)
-        .args(files(&["*.sh"])?)
-        .run()?;
+    in_workspace("shellcheck").args(files(&SCRIPTS)?).run()?;
     // The configuration has to lie beside the packages that it imports.
     let configuration = lint.join("eslint.config.mjs");
     std::fs::copy(

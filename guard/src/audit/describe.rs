@@ -11,7 +11,7 @@ pub enum Concern {
     Routine,
     Notable,
     /// The proxy stopped a call.
-    Denial,
+    Refusal,
     /// The kernel had to step in, or something went unrecorded.
     Alarm,
 }
@@ -76,9 +76,9 @@ impl Event {
             Self::Call(call) => match call.decision {
                 Decision::Allow if call.approval.is_none() => Concern::Routine,
                 Decision::Allow | Decision::Ask => Concern::Notable,
-                Decision::Deny | Decision::Observe => Concern::Denial,
+                Decision::Deny | Decision::Observe => Concern::Refusal,
             },
-            Self::Malformed { .. } => Concern::Denial,
+            Self::Malformed { .. } => Concern::Refusal,
             Self::Kernel { denial, .. } if denial.passive => Concern::Routine,
             Self::Kernel { .. } | Self::Tripwire { .. } | Self::ToolChanged { .. } => {
                 Concern::Alarm
@@ -91,7 +91,7 @@ impl Event {
 
     /// A call that the proxy stopped or an operation that the kernel did, or would have.
     pub fn is_denial(&self) -> bool {
-        self.concern() == Concern::Denial || matches!(self, Self::Kernel { .. })
+        self.concern() == Concern::Refusal || matches!(self, Self::Kernel { .. })
     }
 
     /// The bulk of a healthy log, which a person's view leaves out.

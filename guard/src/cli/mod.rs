@@ -107,3 +107,10 @@ fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<
     runtime.shutdown_background();
     outcome
 }
+
+fn verdict(positive: bool) -> ExitCode {
+    match positive {
+        true => ExitCode::SUCCESS,
+        false => ExitCode::from(NEGATIVE_VERDICT),
+    }
+}

@@ -33,7 +33,10 @@ impl Filter {
     pub fn picks(&self, record: &Record) -> bool {
         let event = &record.event;
         let (grant, tool) = match event {
-            Event::Call(call) => (Some(&*call.grant), Some(&*call.name)),
+            Event::Call(call) => (
+                Some(&*call.grant),
+                (call.kind == crate::audit::CallKind::Tool).then_some(&*call.name),
+            ),
             _ => (None, None),
         };
         let fits = |wanted: &Option<String>, found| wanted.is_none() || wanted.as_deref() == found;

@@ -223,7 +223,7 @@ impl Report {
             let class = match record.event.concern() {
                 Concern::Routine => "faint",
                 Concern::Notable => "notable",
-                Concern::Denial => "denial",
+                Concern::Refusal => "denial",
                 Concern::Alarm => "alarm",
             };
             writeln!(

@@ -93,8 +93,8 @@ impl Peer {
         let secret =
             read_secret(pid, challenge.secret_fd).map_err(|cause| Error::Secret { pid, cause })?;
         let mut exchange = || {
-            let mut line = serde_json::to_vec(&Signed::new(&secret, &challenge.nonce, request)?)?;
-            line.push(b'\n');
+            let line =
+                crate::confine::json_line(&Signed::new(&secret, &challenge.nonce, request)?)?;
             (&stream).write_all(&line)?;
             receive(&mut input)
         };

@@ -38,7 +38,7 @@ pub struct Server {
     task: AbortHandle,
 }
 
-struct Keeper {
+struct SecretFile {
     secret: Secret,
     /// Where an operator's client reads it.
     file: File,
@@ -49,7 +49,7 @@ impl Server {
         let folder = super::folder(state);
         let started = || -> io::Result<Self> {
             create_private_dir(&folder)?;
-            let keeper = Arc::new(Keeper::new()?);
+            let keeper = Arc::new(SecretFile::new()?);
             let name = format!("{}-{}", std::process::id(), hex::encode(random::<4>()?));
             let directory = File::open(&folder)?;
             // Clients sweep away `.sock` files on which nobody listens.
@@ -75,7 +75,7 @@ impl Drop for Server {
     }
 }
 
-impl Keeper {
+impl SecretFile {
     fn new() -> io::Result<Self> {
         let secret = random()?;
         let mut file = File::from(memfd_create(SECRET_NAME, MFdFlags::MFD_CLOEXEC)?);
@@ -90,7 +90,7 @@ fn random<const N: usize>() -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-async fn accept(listener: UnixListener, keeper: Arc<Keeper>, handler: Arc<impl Handler>) {
+async fn accept(listener: UnixListener, keeper: Arc<SecretFile>, handler: Arc<impl Handler>) {
     let mut strangers = JoinSet::new();
     let mut by_age = std::collections::VecDeque::<AbortHandle>::new();
     loop {
@@ -111,7 +111,7 @@ async fn accept(listener: UnixListener, keeper: Arc<Keeper>, handler: Arc<impl H
 
 async fn greet(
     mut stream: UnixStream,
-    keeper: Arc<Keeper>,
+    keeper: Arc<SecretFile>,
     handler: Arc<impl Handler>,
 ) -> io::Result<()> {
     let peer = stream.peer_cred()?;
@@ -147,7 +147,5 @@ async fn greet(
 }
 
 async fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    stream.write_all(&line).await
+    stream.write_all(&crate::confine::json_line(message)?).await
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::Denial;
+use super::Refusal;
 use crate::policy::{Call, CountRule, Counter, Entry, Limit, Policy, Step, Unjudged};
 
 /// What the store must check and charge, all or nothing, before the call is forwarded.
@@ -41,17 +41,18 @@ impl Bill {
         entry: &Entry,
         call: &Call<'_>,
         policy: &Policy,
-    ) -> Result<(), Denial> {
+    ) -> Result<(), Refusal> {
         for rule in &entry.count_rules {
             let counter = policy.watched.get(&rule.counter).cloned();
             self.checks.push(CountCheck {
                 counter: counter
-                    .ok_or_else(|| Denial::new(&rule.id, "The rule reads an unknown counter."))?,
+                    .ok_or_else(|| Refusal::new(&rule.id, "The rule reads an unknown counter."))?,
                 rule: Arc::clone(rule),
             });
         }
         for limit in &entry.limits {
-            let amount = cost(limit, call).map_err(|why| Denial::unjudged(&limit.id, None, why))?;
+            let amount =
+                cost(limit, call).map_err(|why| Refusal::unjudged(&limit.id, None, why))?;
             if amount > 0 {
                 self.charge(
                     limit,
@@ -64,7 +65,7 @@ impl Bill {
     }
 
     /// A call that meets one counter twice pays the higher cost once, under the lower `max`.
-    fn charge(&mut self, limit: &Arc<Limit>, amount: u64, watched: bool) -> Result<(), Denial> {
+    fn charge(&mut self, limit: &Arc<Limit>, amount: u64, watched: bool) -> Result<(), Refusal> {
         let mut charge = Charge {
             limit: Arc::clone(limit),
             amount,
@@ -115,7 +116,7 @@ fn cost(limit: &Limit, call: &Call<'_>) -> Result<u64, Unjudged> {
 
 impl Charge {
     /// The refusal when the counter has no room for it.
-    pub fn denial(&self, retry_after: Option<Duration>) -> Denial {
+    pub fn denial(&self, retry_after: Option<Duration>) -> Refusal {
         let Limit {
             id,
             max,
@@ -133,15 +134,15 @@ impl Charge {
                 "This call costs {amount}, more than is left of the limit of {max} {period}."
             ),
         });
-        Denial {
+        Refusal {
             retry_after,
-            ..Denial::new(id, message)
+            ..Refusal::new(id, message)
         }
     }
 }
 
 impl CountCheck {
-    pub fn judge(&self, count: u64) -> Result<(), Denial> {
+    pub fn judge(&self, count: u64) -> Result<(), Refusal> {
         let CountRule {
             id,
             counter,
@@ -154,6 +155,6 @@ impl CountCheck {
         let message = message
             .clone()
             .unwrap_or_else(|| format!("The policy requires that state.{counter} {test}."));
-        Err(Denial::new(id, message))
+        Err(Refusal::new(id, message))
     }
 }

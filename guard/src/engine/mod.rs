@@ -47,10 +47,10 @@ pub struct Request<'a> {
     pub arguments: &'a Value,
 }
 
-pub type Decision = Result<Clearance, Denial>;
+pub type Decision = Result<Clearance, Refusal>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Denial {
+pub struct Refusal {
     pub rule: String,
     pub message: String,
     /// The caller must not learn that the tool exists.
@@ -82,7 +82,7 @@ pub struct PidUse {
     pub rights: Rights,
 }
 
-impl Denial {
+impl Refusal {
     pub fn new(rule: impl Into<String>, message: impl Into<String>) -> Self {
         Self {
             rule: rule.into(),
@@ -128,7 +128,7 @@ pub fn decide(policy: &Policy, request: &Request<'_>) -> Decision {
             return Err(denial_by(action, &call));
         }
         for path in &entry.commands {
-            let unjudged = |why| Denial::unjudged(format!("{}/gdb", entry.id), None, why);
+            let unjudged = |why| Refusal::unjudged(format!("{}/gdb", entry.id), None, why);
             call.classify(path).map_err(unjudged)?;
         }
     }
@@ -181,7 +181,7 @@ pub fn grounds(policy: &Policy, request: &Request<'_>) -> Grounds {
 fn entries_for<'a>(
     policy: &'a Policy,
     request: &Request<'_>,
-) -> Result<impl Iterator<Item = &'a Entry> + Clone + use<'a>, Denial> {
+) -> Result<impl Iterator<Item = &'a Entry> + Clone + use<'a>, Refusal> {
     let (noun, section) = match request.kind {
         Kind::Tool => ("Tool", &policy.tools),
         Kind::Prompt => ("Prompt", &policy.prompts),
@@ -191,7 +191,7 @@ fn entries_for<'a>(
     };
     let denial = |rule, what| {
         let name: String = request.name.chars().take(ECHOED).collect();
-        Denial::new(rule, format!("{noun} {name:?} {what}."))
+        Refusal::new(rule, format!("{noun} {name:?} {what}."))
     };
     let unlisted = || denial("(default deny)", "is not permitted by policy");
     if request.kind == Kind::Tool && !policy.lists_tool(request.name) {
@@ -199,7 +199,7 @@ fn entries_for<'a>(
         if !policy.allows_unlisted {
             return Err(unlisted());
         }
-        return Err(Denial {
+        return Err(Refusal {
             hidden: true,
             ..denial("(hidden)", "is hidden by policy")
         });
@@ -228,7 +228,7 @@ fn refuse_other_arguments<'a>(
     entry: &Entry,
     applying: impl Iterator<Item = &'a Entry> + Clone,
     arguments: &Value,
-) -> Result<(), Denial> {
+) -> Result<(), Refusal> {
     let mut given = arguments
         .as_object()
         .into_iter()
@@ -237,7 +237,7 @@ fn refuse_other_arguments<'a>(
         Some(name) => {
             let name: String = name.chars().take(ECHOED).collect();
             let message = format!("The argument {name:?} is not permitted by policy.");
-            Err(Denial::new(
+            Err(Refusal::new(
                 format!("{}/other_arguments", entry.id),
                 message,
             ))
@@ -251,9 +251,9 @@ fn apply(
     call: &Call<'_>,
     policy: &Policy,
     clearance: &mut Clearance,
-) -> Result<(), Denial> {
+) -> Result<(), Refusal> {
     let held = (rule.condition.holds(call, rule.verdict == Verdict::Require))
-        .map_err(|why| Denial::unjudged(&rule.id, rule.message.as_deref(), why))?;
+        .map_err(|why| Refusal::unjudged(&rule.id, rule.message.as_deref(), why))?;
     match (rule.verdict, held) {
         (Verdict::Require, false) | (Verdict::DenyIf, true) => return Err(denial_by(rule, call)),
         (Verdict::ApproveIf { timeout }, true) if clearance.approval.is_none() => {
@@ -268,18 +268,22 @@ fn apply(
     Ok(())
 }
 
-fn denial_by(rule: &Rule, call: &Call<'_>) -> Denial {
+fn denial_by(rule: &Rule, call: &Call<'_>) -> Refusal {
     let message = rule.message.clone().unwrap_or_else(|| match rule.verdict {
         Verdict::Require => format!("The policy requires that {}.", rule.condition.unmet(call)),
         _ if rule.condition.is_always() => "The policy refuses every such call.".to_owned(),
         _ => format!("The policy refuses a call in which {}.", rule.condition),
     });
-    Denial::new(&rule.id, message)
+    Refusal::new(&rule.id, message)
 }
 
 /// Notes the PIDs, attaches and detaches in the marked arguments and in typed GDB commands.
-fn note_processes(entry: &Entry, call: &Call<'_>, clearance: &mut Clearance) -> Result<(), Denial> {
-    let unjudged = |why| Denial::unjudged(format!("{}/pid", entry.id), None, why);
+fn note_processes(
+    entry: &Entry,
+    call: &Call<'_>,
+    clearance: &mut Clearance,
+) -> Result<(), Refusal> {
+    let unjudged = |why| Refusal::unjudged(format!("{}/pid", entry.id), None, why);
     let mut note = |pid, rights| {
         clearance.needs(pid, rights);
         match clearance.pids.len() > MOST_PIDS {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Clearance, Denial};
+use super::{Clearance, Refusal};
 use crate::policy::Refund;
 
 /// How a call ended.
@@ -78,7 +78,7 @@ impl Clearance {
     }
 }
 
-impl Denial {
+impl Refusal {
     /// For `--observe`, which logs a denial and forwards the request anyway.
     pub fn overruled(&self) -> Permit {
         Permit(None)

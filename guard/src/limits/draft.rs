@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::book::Lease;
 use super::{Identity, Now, Tally, lease_term};
-use crate::engine::{Bill, Charge, Denial};
+use crate::engine::{Bill, Charge, Refusal};
 use crate::policy::Period;
 
 /// A lease takes at most this fraction of the room that is left, so near `max` it is exact again.
@@ -73,7 +73,7 @@ impl<'a> Draft<'a> {
 
     /// Charges everything or nothing. `tallies` are those of [`Self::keys`].
     /// It changes only them, so a store may run it again after a conflict.
-    pub fn apply(&self, now: Now, tallies: &mut [Tally]) -> Result<Vec<Booking>, Denial> {
+    pub fn apply(&self, now: Now, tallies: &mut [Tally]) -> Result<Vec<Booking>, Refusal> {
         for (item, tally) in self.items.iter().zip(&mut *tallies) {
             if let Some(lease) = &item.old_lease {
                 tally.refund(lease.expires, lease.left);

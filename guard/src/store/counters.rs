@@ -15,7 +15,7 @@ use super::redis::Redis;
 use super::sqlite::Sqlite;
 use super::teller::{Purse, Teller};
 use super::{Error, FailMode, StoreOptions};
-use crate::engine::{Clearance, Denial, Outcome, Permit, Settlement};
+use crate::engine::{Clearance, Outcome, Permit, Refusal, Settlement};
 use crate::limits::{Identity, LEASE_TERM, Receipt};
 use crate::policy::Policy;
 use crate::state::StateDir;
@@ -95,7 +95,7 @@ impl Counters {
         &self,
         clearance: Clearance,
         identity: Identity<'_>,
-    ) -> Result<Permit, Denial> {
+    ) -> Result<Permit, Refusal> {
         if clearance.bill().is_empty() {
             return Ok(clearance.uncharged());
         }
@@ -113,7 +113,7 @@ impl Counters {
         match charged {
             Ok(verdict) => Ok(clearance.charged(Box::new(verdict?))),
             Err(error) if self.lets_through(&error) => Ok(clearance.uncharged()),
-            Err(error) => Err(Denial::new(
+            Err(error) => Err(Refusal::new(
                 "(store)",
                 format!("The call cannot be counted: {error}."),
             )),

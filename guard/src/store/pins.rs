@@ -1,7 +1,7 @@
 //! Tool definitions as first seen, so that a server cannot change one unnoticed.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use rusqlite::{OptionalExtension, params};
@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Error;
 use super::database::Database;
-use crate::engine::Denial;
+use crate::engine::Refusal;
 use crate::state::StateDir;
 
 pub const FILE: &str = "pins.db";
@@ -99,10 +99,10 @@ impl Pins {
     }
 
     /// The denial for a call to `tool` under `pinning: refuse`, if there is one.
-    pub fn refusal(&self, tool: &str) -> Option<Denial> {
+    pub fn refusal(&self, tool: &str) -> Option<Refusal> {
         let mut state = self.state();
         if state.unchecked.contains(tool) {
-            return Some(Denial::new(
+            return Some(Refusal::new(
                 "(store)",
                 "The tool's definition could not be compared with its pin. List the tools again.",
             ));
@@ -118,7 +118,7 @@ impl Pins {
             match changed {
                 Ok(changed) => (state.suspects, state.loaded) = (changed, true),
                 Err(error) => {
-                    return Some(Denial::new(
+                    return Some(Refusal::new(
                         "(store)",
                         format!("The tool's pin cannot be read: {error}."),
                     ));
@@ -127,7 +127,7 @@ impl Pins {
         }
         state.suspects.contains(tool).then(|| {
             let advice = "The operator can review it with `guard pins list` and allow it with `guard pins accept`.";
-            Denial::new("(changed definition)", format!("The tool's definition has changed since it was pinned. {advice}"))
+            Refusal::new("(changed definition)", format!("The tool's definition has changed since it was pinned. {advice}"))
         })
     }
 
@@ -168,7 +168,7 @@ impl Pins {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sync::lock(&self.state)
     }
 }
 

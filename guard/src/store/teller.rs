@@ -1,12 +1,12 @@
 //! Carries out transactions against a ledger. Its calls block.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use super::Error;
 use super::clock::SharedClock;
 use super::ledger::Ledger;
-use crate::engine::{Bill, Denial};
+use crate::engine::{Bill, Refusal};
 use crate::limits::{Adjustment, Book, Identity, LEASE_TERM, Receipt, SLOT_TERM, micros};
 use crate::policy::Counter;
 
@@ -23,7 +23,7 @@ impl Purse {
     }
 
     fn book(&self) -> MutexGuard<'_, Book> {
-        self.book.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::sync::lock(&self.book)
     }
 }
 
@@ -57,7 +57,7 @@ impl Teller {
         bill: &Bill,
         identity: Identity<'_>,
         deadline: Instant,
-    ) -> Result<Result<Receipt, Denial>, Error> {
+    ) -> Result<Result<Receipt, Refusal>, Error> {
         // A call ahead of this one in the queue may have taken a new lease.
         if let Some(receipt) = self.purse.draw(bill, identity) {
             return Ok(Ok(receipt));

@@ -17,7 +17,7 @@ use std::task::Poll;
 pub use body::Body;
 pub use frame::{Frame, Gather};
 pub use listener::{Accepted, Listener};
-pub use outlet::{Event, Head, Inbox, Item, Outlet, Resume, lock};
+pub use outlet::{Event, Head, Inbox, Item, Outlet, Resume};
 pub use remote::{Failure, Remote};
 pub use response::Response;
 

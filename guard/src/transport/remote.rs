@@ -18,7 +18,8 @@ use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::{Error, Response, Stream, headers, lock, tls};
+use super::{Error, Response, Stream, headers, tls};
+use crate::sync::lock;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// Node and uvicorn close an idle connection after 5 s. A request sent just then would be lost.

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use crate::cli::{NEGATIVE_VERDICT, print, print_json};
+use crate::cli::{print, print_json};
 use crate::gdb;
 use crate::text::printable;
 
@@ -38,11 +38,7 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         readings.iter().try_for_each(show)?;
     }
     let refused = readings.iter().any(|reading| reading.refused.is_some());
-    Ok(if refused {
-        NEGATIVE_VERDICT.into()
-    } else {
-        ExitCode::SUCCESS
-    })
+    Ok(crate::cli::verdict(!refused))
 }
 
 fn read(text: &str, is_expression: bool) -> Reading<'_> {

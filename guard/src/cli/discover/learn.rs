@@ -29,7 +29,7 @@ pub(in crate::cli) struct Arguments {
     #[arg(long)]
     name: Option<String>,
     /// Only runs that started this long ago at most, such as 2h
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     since: Option<Duration>,
     #[command(flatten)]
     destination: Destination,

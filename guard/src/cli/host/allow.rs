@@ -17,7 +17,7 @@ pub(in crate::cli) struct Allow {
     /// Any of inspect, read, control and signal, with commas between
     #[arg(long, value_name = "LIST", default_value = "all", value_parser = |list: &str| parse_rights(list.split(',')))]
     rights: Rights,
-    /// How long the entry lasts, such as 10m [default: until it is revoked]
+    /// How long it stays a target, such as 10m [default: until it is revoked]
     #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
     lifetime: Option<Duration>,
     /// Also its descendants, present and future

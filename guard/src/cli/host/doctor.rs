@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
-use crate::cli::{Globals, NEGATIVE_VERDICT, print, print_json};
+use crate::cli::{Globals, print, print_json};
 use crate::confine::{self, Domain, Enforce, Plan, Tier, Unproven};
 use crate::state::StateDir;
 
@@ -67,11 +67,7 @@ impl Doctor {
             true => print_json(&report)?,
             false => show(&report)?,
         }
-        Ok(if report.auto.is_some() {
-            ExitCode::SUCCESS
-        } else {
-            NEGATIVE_VERDICT.into()
-        })
+        Ok(crate::cli::verdict(report.auto.is_some()))
     }
 }
 

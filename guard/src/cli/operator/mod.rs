@@ -12,7 +12,7 @@ mod top;
 
 use std::process::ExitCode;
 
-use super::{Globals, NEGATIVE_VERDICT};
+use super::Globals;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
@@ -47,10 +47,6 @@ impl Command {
             Self::Top => top::run(state).map(|()| true),
             Self::Report(args) => args.run(state).map(|()| true),
         };
-        Ok(if verdict? {
-            ExitCode::SUCCESS
-        } else {
-            NEGATIVE_VERDICT.into()
-        })
+        Ok(crate::cli::verdict(verdict?))
     }
 }

@@ -47,7 +47,7 @@ pub(super) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     }
     let passes =
         |report: &Report| report.valid && (!arguments.strict || report.diagnostics.is_empty());
-    Ok(super::verdict(reports.iter().all(passes)))
+    Ok(crate::cli::verdict(reports.iter().all(passes)))
 }
 
 fn check(source: &Source) -> Report {

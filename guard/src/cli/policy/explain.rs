@@ -98,7 +98,7 @@ pub(super) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
     } else {
         (report.lines().iter()).try_for_each(|line| print(printable(line)))?;
     }
-    Ok(super::verdict(report.decision != "deny"))
+    Ok(crate::cli::verdict(report.decision != "deny"))
 }
 
 impl Report {

@@ -32,10 +32,3 @@ impl Command {
         }
     }
 }
-
-fn verdict(positive: bool) -> ExitCode {
-    match positive {
-        true => ExitCode::SUCCESS,
-        false => ExitCode::from(super::NEGATIVE_VERDICT),
-    }
-}

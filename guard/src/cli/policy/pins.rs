@@ -52,7 +52,9 @@ fn list(state: &StateDir, name: Option<&str>, json: bool) -> anyhow::Result<Exit
     } else {
         pins.iter().try_for_each(show)?;
     }
-    Ok(super::verdict(pins.iter().all(|pin| pin.changed.is_none())))
+    Ok(crate::cli::verdict(
+        pins.iter().all(|pin| pin.changed.is_none()),
+    ))
 }
 
 fn show(pin: &PinnedTool) -> std::io::Result<()> {
@@ -83,7 +85,7 @@ fn accept(state: &StateDir, name: &str, tools: &[String], json: bool) -> anyhow:
     let tools = if tools.is_empty() { &changed } else { tools };
     // Logged first: what cannot be logged is not done.
     for tool in tools {
-        let event = Event::operator(Action::Pin, nix::unistd::getuid().as_raw(), tool);
+        let event = Event::operator(Action::Pin, nix::unistd::geteuid().as_raw(), tool);
         audit::record_once(state, name, &event)?;
     }
     Pins::new(state, name).accept(tools)?;

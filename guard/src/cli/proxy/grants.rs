@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::audit::{self, Action, Event};
-use crate::cli::{Globals, NEGATIVE_VERDICT, print, print_json};
+use crate::cli::{Globals, print, print_json};
 use crate::grants::{self, Grant, Moment, Registry};
 use crate::policy::{self, Source};
 use crate::state::StateDir;
@@ -181,11 +181,7 @@ fn remove(state: &StateDir, name: &str, json: bool) -> anyhow::Result<ExitCode> 
     if json {
         print_json(&json!({"name": name, "removed": removed}))?;
     }
-    Ok(if removed {
-        ExitCode::SUCCESS
-    } else {
-        NEGATIVE_VERDICT.into()
-    })
+    Ok(crate::cli::verdict(removed))
 }
 
 /// The change has been made, and a full disk must not hide a new token or undo a removal.

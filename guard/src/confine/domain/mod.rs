@@ -21,8 +21,8 @@ use super::{
 use crate::process::{Handle, Process, descendants};
 use crate::scope::{Rights, Scope};
 use crate::state::StateDir;
+use crate::sync::lock;
 use crate::text::tell;
-use crate::transport::lock;
 
 pub struct Plan {
     pub name: String,

@@ -35,7 +35,7 @@ pub(super) fn run(
     let aims = streams.map(SignalAim::of);
     let started = Keeper::start(orders, command);
     let report: Report = match &started {
-        Ok(keeper) => Ok(keeper.backend),
+        Ok(_) => Ok(()),
         Err(error) => Err(error.to_string()),
     };
     let told = lifeline.write_all(&json_line(&report)?);

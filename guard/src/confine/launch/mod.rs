@@ -68,8 +68,8 @@ struct Orders {
     keep_terminal: bool,
 }
 
-/// A helper's answer, as one line: the backend's PID, or why there is none.
-type Report = Result<u32, String>;
+/// A helper's answer, as one line: that the backend runs, or why not.
+type Report = Result<(), String>;
 
 /// A running backend. Dropping it ends it, with all that it started.
 pub struct Backend {

@@ -203,7 +203,7 @@ fn feed_line(record: &Record) -> Line<'static> {
     let color = match record.event.concern() {
         Concern::Routine => Color::Reset,
         Concern::Notable => Color::Cyan,
-        Concern::Denial => Color::Yellow,
+        Concern::Refusal => Color::Yellow,
         Concern::Alarm => Color::Red,
     };
     let time: String = record.timestamp().chars().skip(11).take(8).collect();

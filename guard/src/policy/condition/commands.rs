@@ -21,7 +21,7 @@ impl CommandSet {
     /// Adds a class, or with `any`, all of them. False if `word` is neither.
     pub fn add(&mut self, word: &str) -> bool {
         match word.to_lowercase().as_str() {
-            "any" | "all" => self.0.extend(Class::ALL),
+            "any" => self.0.extend(Class::ALL),
             name if let Some(class) = Class::named(name) => self.0.push(class),
             _ => return false,
         }

@@ -110,7 +110,7 @@ impl Condition {
                 test,
                 optional,
             } => {
-                let mut tally = Tally::until(!required);
+                let mut tally = Fold::until(!required);
                 let walked = path.walk(call.arguments, &mut |found| {
                     tally.add(match (test, found) {
                         (Test::Exists(wanted), _) => {
@@ -172,12 +172,12 @@ impl fmt::Display for Condition {
 }
 
 /// Three-valued "and" or "or": one decisive part settles it, even beside an unjudged one.
-struct Tally {
+struct Fold {
     decisive: bool,
     result: Judgement,
 }
 
-impl Tally {
+impl Fold {
     fn until(decisive: bool) -> Self {
         Self {
             decisive,
@@ -200,9 +200,9 @@ impl Tally {
 }
 
 fn all(parts: impl Iterator<Item = Judgement>) -> Judgement {
-    Tally::until(false).over(parts)
+    Fold::until(false).over(parts)
 }
 
 fn any(parts: impl Iterator<Item = Judgement>) -> Judgement {
-    Tally::until(true).over(parts)
+    Fold::until(true).over(parts)
 }

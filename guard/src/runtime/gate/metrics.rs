@@ -103,7 +103,7 @@ impl Metrics {
             kernel_denials: add(
                 registry,
                 "kernel_denials",
-                "Operations denied, looks aside",
+                "Operations denied, passive ones left out",
                 denials,
             ),
             lost: add(

@@ -37,12 +37,12 @@ use self::supervisor::Supervisor;
 use self::targets::Targets;
 use crate::audit::{self, Event};
 use crate::control;
-pub use crate::engine::{Denial as Refusal, Outcome};
+pub use crate::engine::{Outcome, Refusal};
 use crate::policy::{self, Pinning, Policy};
 use crate::state::StateDir;
 use crate::store::{self, Counters, Pin, Pins};
+use crate::sync::lock;
 use crate::text::{printable, tell};
-use crate::transport::lock;
 
 /// The most changed tools that are remembered for `status`.
 const MOST_CHANGED_TOOLS: usize = 1024;

@@ -67,7 +67,7 @@ impl Supervisor {
                 Err(error) => warnings.push(format!("the targets cannot be listed: {error}")),
             }
         }
-        if self.observe {
+        if self.observe && !unprotected.iter().any(|open| open.contains("--observe")) {
             unprotected
                 .push("everything: --observe logs what it would refuse, and lets it pass".into());
         }

@@ -14,7 +14,7 @@ pub(super) fn listening(members: &[Member]) -> Vec<Port> {
     let mut ports: Vec<Port> = Vec::new();
     for member in members {
         let pid = member.process.pid;
-        let Ok(Ok(process)) = pid.try_into().map(procfs::process::Process::new) else {
+        let Some(process) = crate::process::proc_entry(pid) else {
             continue;
         };
         let namespace = std::fs::read_link(format!("/proc/{pid}/ns/net")).ok();

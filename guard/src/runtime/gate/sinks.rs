@@ -154,7 +154,7 @@ fn journald_entry(line: &str, record: &Record) -> String {
     let priority = match record.event.concern() {
         Concern::Routine => 6,
         Concern::Notable => 5,
-        Concern::Denial | Concern::Alarm => 4,
+        Concern::Refusal | Concern::Alarm => 4,
     };
     format!(
         "MESSAGE={line}\nPRIORITY={priority}\nSYSLOG_IDENTIFIER=guard\nGUARD_EVENT={}\nGUARD_DOMAIN={}\n",
@@ -169,7 +169,7 @@ fn otlp_request<'a>(records: impl Iterator<Item = (&'a str, Record)>) -> Value {
         let time = record.time.duration_since(UNIX_EPOCH).unwrap_or_default();
         let (number, severity) = match record.event.concern() {
             Concern::Routine | Concern::Notable => (9, "INFO"),
-            Concern::Denial | Concern::Alarm => (13, "WARN"),
+            Concern::Refusal | Concern::Alarm => (13, "WARN"),
         };
         json!({
             "timeUnixNano": time.as_nanos().to_string(),

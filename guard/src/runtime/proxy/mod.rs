@@ -24,8 +24,9 @@ use super::gate::Gate;
 use crate::audit::Event;
 use crate::confine::{self, Domain};
 use crate::grants::Registry;
+use crate::sync::lock;
 use crate::text::{printable, tell};
-use crate::transport::{Failure, Listener, Remote, lock};
+use crate::transport::{Failure, Listener, Remote};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -12,7 +12,7 @@ use crate::mcp::mirror::Mark;
 use crate::mcp::rounds::Rounds;
 use crate::policy::Source;
 use crate::runtime::gate::Caller;
-use crate::transport::lock;
+use crate::sync::lock;
 
 /// Past this many tasks, the oldest is forgotten.
 const MAX_TASKS: usize = 4096;

@@ -17,7 +17,7 @@ use super::clock::Clock;
 use super::sqlite::{self, Sqlite};
 use super::teller::Teller;
 use super::{Error, Identity};
-use crate::engine::{Bill, Denial, Kind, Outcome, Request, decide};
+use crate::engine::{Bill, Kind, Outcome, Refusal, Request, decide};
 use crate::limits::Receipt;
 use crate::policy::{Policy, parse};
 use crate::state::StateDir;
@@ -138,12 +138,12 @@ impl Guard {
         tool: &str,
         amount: u64,
         caller: Identity<'_>,
-    ) -> Result<Result<Receipt, Denial>, Error> {
+    ) -> Result<Result<Receipt, Refusal>, Error> {
         let bill = self.bill(tool, &json!({"n": amount}));
         self.teller.charge(&bill, caller, at_once())
     }
 
-    fn call(&mut self, tool: &str) -> Result<Receipt, Denial> {
+    fn call(&mut self, tool: &str) -> Result<Receipt, Refusal> {
         self.attempt(tool, 1, CALLER).unwrap()
     }
 

@@ -7,11 +7,12 @@ use std::time::SystemTime;
 use http::header::{HOST, ORIGIN};
 use http::{HeaderMap, StatusCode};
 
-use super::respond::Refusal;
+use super::respond::HttpError;
 use crate::grants::{self, Grant, Registry};
 use crate::runtime::proxy::ListenerSettings;
 use crate::runtime::proxy::principal::Principal;
-use crate::transport::{headers, lock};
+use crate::sync::lock;
+use crate::transport::headers;
 
 pub struct Access {
     server: String,
@@ -42,14 +43,14 @@ impl Access {
         }
     }
 
-    pub fn check(&self, request: &HeaderMap) -> Result<Arc<Principal>, Refusal> {
+    pub fn check(&self, request: &HeaderMap) -> Result<Arc<Principal>, HttpError> {
         if let Some(name) = headers::repeated(request) {
-            return Err(Refusal::new(
+            return Err(HttpError::new(
                 StatusCode::BAD_REQUEST,
                 format!("The {name} header is repeated."),
             ));
         }
-        let forbidden = |text| Err(Refusal::new(StatusCode::FORBIDDEN, text));
+        let forbidden = |text| Err(HttpError::new(StatusCode::FORBIDDEN, text));
         if !headers::is_own_host(
             headers::text(request, &HOST).unwrap_or_default(),
             &self.hosts,
@@ -70,7 +71,7 @@ impl Access {
             principals,
         } = &mut *lock(&self.known);
         let unreadable = |error| {
-            Refusal::new(
+            HttpError::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 format!("The grants are unreadable: {error}."),
             )
@@ -82,7 +83,7 @@ impl Access {
         let Some(grant) = grant.filter(|grant| grant.is_valid_for(&self.server, SystemTime::now()))
         else {
             let text = "This needs the bearer token of a current grant; see `guard grants add`.";
-            return Err(Refusal::new(StatusCode::UNAUTHORIZED, text));
+            return Err(HttpError::new(StatusCode::UNAUTHORIZED, text));
         };
         if let Some((_, principal)) = principals
             .get(&grant.token_sha256)

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::access::Access;
 use super::replay::Replays;
-use super::respond::{self, Refusal, Response};
+use super::respond::{self, HttpError, Response};
 use super::sessions::Sessions;
 use crate::audit::Event;
 use crate::mcp::{Malformed, Packet, Peer};
@@ -150,7 +150,7 @@ impl Front {
         let text = format!("{limit} connections are open, which is the limit (--max-connections).");
         let service = service_fn(|request: http::Request<Incoming>| async {
             discard(request.into_body()).await;
-            Ok::<_, Infallible>(self.refuse(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, &text)))
+            Ok::<_, Infallible>(self.refuse(HttpError::new(StatusCode::SERVICE_UNAVAILABLE, &text)))
         });
         if let Ok(stream) = connection.establish().await {
             let mut builder = http1::Builder::new();
@@ -161,7 +161,7 @@ impl Front {
         }
     }
 
-    fn refuse(&self, refusal: Refusal) -> Response {
+    fn refuse(&self, refusal: HttpError) -> Response {
         // Clients probe with these as a matter of course.
         if ![StatusCode::NOT_FOUND, StatusCode::METHOD_NOT_ALLOWED].contains(&refusal.status) {
             let notice = format!(
@@ -174,7 +174,7 @@ impl Front {
         refusal.into_response()
     }
 
-    async fn route(&self, request: http::Request<Incoming>) -> Result<Response, Refusal> {
+    async fn route(&self, request: http::Request<Incoming>) -> Result<Response, HttpError> {
         let (head, body) = request.into_parts();
         let principal = self.access.check(&head.headers)?;
         let mut place = None;
@@ -195,11 +195,11 @@ impl Front {
                     .await?;
                 Box::pin(self.post_sse(&principal, &head.uri, packet)).await
             }
-            ("/mcp" | "/sse" | "/message", _) => Err(Refusal::new(
+            ("/mcp" | "/sse" | "/message", _) => Err(HttpError::new(
                 StatusCode::METHOD_NOT_ALLOWED,
                 "This HTTP method is not used here.",
             )),
-            _ => Err(Refusal::new(
+            _ => Err(HttpError::new(
                 StatusCode::NOT_FOUND,
                 "MCP is served at /mcp, and HTTP+SSE at /sse.",
             )),
@@ -213,10 +213,10 @@ impl Front {
         head: &HeaderMap,
         mut body: Incoming,
         place: &mut Option<SemaphorePermit<'a>>,
-    ) -> Result<Result<Packet, Malformed>, Refusal> {
+    ) -> Result<Result<Packet, Malformed>, HttpError> {
         if !headers::has_content_type(head, headers::JSON) {
             let text = "A message must have the Content-Type application/json.";
-            return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, text));
+            return Err(HttpError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, text));
         }
         let limit = self.proxy.limits.max_message_size;
         let mut message = Gather::new(limit);
@@ -247,9 +247,9 @@ impl Front {
                 let text = format!(
                     "The message is larger than the limit of {limit} bytes (--max-message-size)."
                 );
-                Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, text))
+                Err(HttpError::new(StatusCode::PAYLOAD_TOO_LARGE, text))
             }
-            _ => Err(Refusal::new(
+            _ => Err(HttpError::new(
                 StatusCode::BAD_REQUEST,
                 "The message did not arrive whole.",
             )),

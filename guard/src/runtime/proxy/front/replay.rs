@@ -11,7 +11,8 @@ use futures_util::future::OptionFuture;
 
 use crate::mcp::LAST_LEGACY_REVISION;
 use crate::runtime::proxy::session::Session;
-use crate::transport::{Event, Inbox, Item, Outlet, Resume, lock};
+use crate::sync::lock;
+use crate::transport::{Event, Inbox, Item, Outlet, Resume};
 
 /// Of one stream. The newest event is kept whatever its size.
 const RECORDED_BYTES: usize = 1 << 20;

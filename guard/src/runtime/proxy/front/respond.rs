@@ -57,7 +57,7 @@ fn set(headers: &mut HeaderMap, name: HeaderName, value: &'static str) {
 
 /// An HTTP request that goes no further.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct HttpError {
     pub status: StatusCode,
     pub text: String,
     pub data: Box<Value>,
@@ -65,7 +65,7 @@ pub struct Refusal {
     id: Option<Id>,
 }
 
-impl Refusal {
+impl HttpError {
     pub fn new(status: StatusCode, text: impl Into<String>) -> Self {
         let code = match status.is_server_error() {
             true => reply::INTERNAL_ERROR,
@@ -108,7 +108,7 @@ impl Refusal {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for HttpError {
     fn from(error: Error) -> Self {
         let status = match error {
             Error::TooManyChildren(_) | Error::TooManySessions(_) => {

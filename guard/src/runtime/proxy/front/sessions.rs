@@ -8,12 +8,13 @@ use std::time::Instant;
 use http::StatusCode;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::respond::Refusal;
+use super::respond::HttpError;
 use crate::grants;
 use crate::runtime::proxy::principal::Principal;
 use crate::runtime::proxy::session::{Session, Tenancy, new_label};
 use crate::runtime::proxy::{Error, Proxy};
-use crate::transport::{Outlet, lock};
+use crate::sync::lock;
+use crate::transport::Outlet;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Key {
@@ -78,13 +79,17 @@ impl Sessions {
     }
 
     /// Another grant's session looks like one that does not exist.
-    pub fn find(self: &Arc<Self>, principal: &Arc<Principal>, key: Key) -> Result<Lease, Refusal> {
+    pub fn find(
+        self: &Arc<Self>,
+        principal: &Arc<Principal>,
+        key: Key,
+    ) -> Result<Lease, HttpError> {
         let mut entries = lock(&self.entries);
         let entry = entries.get_mut(&key).filter(|entry| {
             Arc::ptr_eq(&entry.session.principal, principal) && !entry.session.has_ended()
         });
         let unknown = || {
-            Refusal::new(
+            HttpError::new(
                 StatusCode::NOT_FOUND,
                 "There is no such session; initialize a new one.",
             )

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{StatusCode, Uri};
 
 use super::http::Front;
-use super::respond::{self, Refusal, Response};
+use super::respond::{self, HttpError, Response};
 use super::sessions::Key;
 use crate::mcp::{Malformed, Packet};
 use crate::runtime::proxy::principal::Principal;
@@ -15,7 +15,7 @@ use crate::transport::{Body, Outlet};
 
 impl Front {
     /// The session lasts as long as the stream.
-    pub async fn open_sse(&self, principal: &Arc<Principal>) -> Result<Response, Refusal> {
+    pub async fn open_sse(&self, principal: &Arc<Principal>) -> Result<Response, HttpError> {
         let (outlet, inbox) = Outlet::open();
         let (lease, id) = self
             .sessions
@@ -34,7 +34,7 @@ impl Front {
         principal: &Arc<Principal>,
         target: &Uri,
         packet: Result<Packet, Malformed>,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, HttpError> {
         let mut query = target.query().unwrap_or_default().split('&');
         let id = query
             .find_map(|pair| pair.strip_prefix("sessionId="))

@@ -10,7 +10,7 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::timeout;
 
 use super::http::Front;
-use super::respond::{self, Refusal, Response};
+use super::respond::{self, HttpError, Response};
 use super::sessions::{Key, Lease};
 use crate::mcp::{
     self, BATCHING_REVISION, FIRST_MODERN_REVISION, Field, Malformed, Message, Packet, Peer,
@@ -40,7 +40,7 @@ impl Front {
         request: &HeaderMap,
         packet: Result<Packet, Malformed>,
         body_place: Option<SemaphorePermit<'_>>,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, HttpError> {
         let packet = match packet {
             Ok(packet) => packet,
             Err(malformed) => return Ok(self.turn_down_in_session(principal, request, &malformed)),
@@ -112,7 +112,7 @@ impl Front {
         principal: &Arc<Principal>,
         request: &HeaderMap,
         message: Option<&Message>,
-    ) -> Result<(Lease, Option<String>), Refusal> {
+    ) -> Result<(Lease, Option<String>), HttpError> {
         let is_modern = message.is_some_and(Message::is_modern);
         let claims_modern = revision(request).is_some_and(mcp::is_modern);
         if let Some(message) = message {
@@ -123,7 +123,7 @@ impl Front {
                 .and_then(|tool| self.visible_marks(principal, &tool))
                 .unwrap_or_default();
             mirror::check(message, &marks, request)
-                .map_err(|reason| Refusal::bad_request(reply::HEADER_MISMATCH, reason))?;
+                .map_err(|reason| HttpError::bad_request(reply::HEADER_MISMATCH, reason))?;
         }
         if !is_modern && message.is_some_and(|message| message.method() == mcp::Method::Initialize)
         {
@@ -134,7 +134,7 @@ impl Front {
         if let Some(key) = session_key(request).filter(|_| !is_modern) {
             let lease = self.sessions.find(principal, key)?;
             if claims_modern && revision(request) != lease.session.revision().as_deref() {
-                return Err(Refusal::bad_request(
+                return Err(HttpError::bad_request(
                     reply::INVALID_REQUEST,
                     "This session has another MCP-Protocol-Version.",
                 ));
@@ -175,12 +175,12 @@ impl Front {
         principal: &Arc<Principal>,
         method: Method,
         request: &HeaderMap,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, HttpError> {
         let mut lease = match session_key(request) {
             Some(key) => self.sessions.find(principal, key)?,
             None if self.proxy.relays() => self.sessions.stateless(principal).await?,
             None => {
-                return Err(Refusal::new(
+                return Err(HttpError::new(
                     StatusCode::METHOD_NOT_ALLOWED,
                     "Without a session, only POST is used.",
                 ));
@@ -197,7 +197,7 @@ impl Front {
         let Some(link) = session.streamable() else {
             if let Some(last_seen) = headers::text(request, &LAST_EVENT_ID) {
                 let rest = self.replays.resume(&session, last_seen).ok_or_else(|| {
-                    Refusal::bad_request(reply::INVALID_REQUEST, "That stream is no longer kept.")
+                    HttpError::bad_request(reply::INVALID_REQUEST, "That stream is no longer kept.")
                 })?;
                 return Ok(respond::events(Body::events(rest, lease)));
             }
@@ -295,19 +295,19 @@ fn session_key(request: &HeaderMap) -> Option<Key> {
 }
 
 /// The checks that an HTTP server makes itself, and a stdio server cannot.
-fn check_stateless(request: &HeaderMap, message: Option<&Message>) -> Result<(), Refusal> {
+fn check_stateless(request: &HeaderMap, message: Option<&Message>) -> Result<(), HttpError> {
     let Some(revision) = revision(request).filter(|revision| mcp::is_modern(revision)) else {
         let text = "This needs an Mcp-Session-Id; send initialize first.";
-        return Err(Refusal::bad_request(reply::INVALID_REQUEST, text));
+        return Err(HttpError::bad_request(reply::INVALID_REQUEST, text));
     };
     let is_incomplete =
         |message: &Message| !message.is_modern() || !message.has(Field::ClientCapabilities);
     if message.is_some_and(|message| message.request_id().is_some() && is_incomplete(message)) {
         let text = "A stateless request needs protocolVersion and clientCapabilities in _meta.";
-        return Err(Refusal::bad_request(reply::INVALID_PARAMS, text));
+        return Err(HttpError::bad_request(reply::INVALID_PARAMS, text));
     }
     if revision != FIRST_MODERN_REVISION {
-        let mut refusal = Refusal::bad_request(
+        let mut refusal = HttpError::bad_request(
             reply::UNSUPPORTED_REVISION,
             "This revision is not supported.",
         );

@@ -14,8 +14,9 @@ use super::exchange::Exchange;
 use super::{Outbound, Relay};
 use crate::mcp::{self, Edits, Field, Id, Message, Peer, mirror, reply};
 use crate::runtime::proxy::session::Session;
+use crate::sync::lock;
 use crate::transport::headers::{EVENT_STREAM, SESSION_ID};
-use crate::transport::{Failure, Remote, lock};
+use crate::transport::{Failure, Remote};
 
 const CLOSING_TIME: Duration = Duration::from_secs(2);
 /// How many of the guard's own notifications and answers may be under way. More are dropped.

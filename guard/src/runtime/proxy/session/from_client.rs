@@ -17,7 +17,8 @@ use crate::mcp::{
 };
 use crate::runtime::gate::{Admitted, Refusal};
 use crate::runtime::proxy::link::{Outbound, Relay};
-use crate::transport::{Outlet, lock};
+use crate::sync::lock;
+use crate::transport::Outlet;
 
 impl Session {
     /// Takes what a client sent. `headers` are those to pass on, where both sides speak HTTP.

@@ -14,7 +14,8 @@ use crate::engine::{Kind, Outcome};
 use crate::mcp::reply::{self, Form};
 use crate::mcp::{Edits, Field, Id, Malformed, Message, Method, Packet, Peer, Remains, Role};
 use crate::runtime::gate::{Admitted, Refusal};
-use crate::transport::{Event, Frame, Outlet, Resume, lock};
+use crate::sync::lock;
+use crate::transport::{Event, Frame, Outlet, Resume};
 
 /// How long a task that states no lifetime keeps its place under a limit on concurrent calls.
 const LONGEST_TASK: Duration = Duration::from_secs(24 * 3600);

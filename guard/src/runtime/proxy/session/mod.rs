@@ -30,7 +30,8 @@ use super::{Error, LogLevel, Proxy};
 use crate::engine::Outcome;
 use crate::mcp::{Id, Message};
 use crate::runtime::gate::Caller;
-use crate::transport::{Outlet, lock};
+use crate::sync::lock;
+use crate::transport::Outlet;
 
 /// How long a message that has to wait holds up those behind it, to keep their order.
 const COURTESY: Duration = Duration::from_millis(25);

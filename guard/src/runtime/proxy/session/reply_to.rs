@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 
-use crate::transport::{Event, Outlet, Resume, lock};
+use crate::sync::lock;
+use crate::transport::{Event, Outlet, Resume};
 
 /// Dropping it says that no answer will come.
 pub struct ReplyTo {
