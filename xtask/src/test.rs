@@ -13,6 +13,14 @@ use crate::{apt, kernels, tools};
 /// Debian's own container runtime, unpacked only: the host may have another installed.
 const DOCKER: [&str; 4] = ["docker.io", "containerd", "runc", "tini"];
 
+/// Slow tests of what lies above the hooks. When all the kernels run, each has one home.
+const ON_ONE_KERNEL: [(&str, &str); 4] = [
+    ("containers::", "6.1"),
+    ("package::", "6.12"),
+    ("story::", "newest"),
+    ("kernel::", "newest"),
+];
+
 pub fn everything() -> Result<()> {
     let tools = tools::install(&[])?;
     let mut host = cargo();
@@ -28,25 +36,33 @@ pub fn in_guests(kernels: &[String], filters: &[String]) -> Result<()> {
     let package = crate::dist::package(&build.guard()?, &workspace().join("target/vm/package"))?;
     let filters: Vec<_> = filters.iter().map(quoted).collect();
     let filters = filters.join(" ");
-    let script = format!(
-        "{}export GUARD_TEST_DOCKER={} GUARD_TEST_PACKAGE={}\n\
-         bin/deps/vm --test-threads=1 {filters} || failed=1\n\
-         bin/deps/operator --test-threads=1 --ignored {filters}\n\
-         test -z \"$failed\"\n",
+    let preamble = format!(
+        "{}export GUARD_TEST_DOCKER={} GUARD_TEST_PACKAGE={}\n",
         build.preamble(&["vm", "operator"])?,
         quoted(apt::unpacked("docker", "bookworm", &DOCKER)?),
         quoted(package),
     );
+    let script = |skips: &str| {
+        format!(
+            "{preamble}bin/deps/vm --test-threads=1 {skips} {filters} || failed=1\n\
+             bin/deps/operator --test-threads=1 --ignored {skips} {filters}\n\
+             test -z \"$failed\"\n"
+        )
+    };
     if let [kernel] = kernels {
-        return vm::run(kernel, &script, &mut std::io::stdout());
+        return vm::run(kernel, &script(""), &mut std::io::stdout());
     }
     for kernel in kernels {
         kernels::Kernel::fetch(kernel)?;
     }
     let verdicts: Vec<_> = std::thread::scope(|scope| {
-        let run = |kernel| {
+        let run = |kernel: &str| {
+            let elsewhere = ON_ONE_KERNEL.iter().filter(|(_, home)| *home != kernel);
+            let skips: Vec<_> = elsewhere
+                .map(|(tests, _)| format!("--skip {tests}"))
+                .collect();
             let mut output = Vec::new();
-            let verdict = vm::run(kernel, &script, &mut output);
+            let verdict = vm::run(kernel, &script(&skips.join(" ")), &mut output);
             println!("== kernel {kernel}\n{}", String::from_utf8_lossy(&output));
             verdict
         };

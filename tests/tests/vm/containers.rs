@@ -8,7 +8,10 @@ use serde_json::json;
 
 use crate::guest::{self, Domain, report, shell};
 
-struct Docker(Child);
+const CONTAINERD: &str = "/run/containerd/containerd.sock";
+
+/// dockerd, and its containerd.
+struct Docker(Vec<Child>);
 
 impl Docker {
     /// With an image `empty`, whose containers get the host's programs as read-only mounts.
@@ -21,30 +24,41 @@ impl Docker {
         shell(&format!(
             "ln -sf {files}/usr/bin/* {files}/usr/sbin/* /usr/local/bin/; mkdir -p {root}/image; cd {root}/image; ln -s usr/lib usr/lib64 usr/bin ."
         ));
-        let mut daemon = Command::new("dockerd");
-        daemon.args([
+        // dockerd would start containerd itself, but gives it too little time under emulation.
+        let mut containerd = Command::new("containerd");
+        let settings = "version = 2\ndisabled_plugins = [\"io.containerd.grpc.v1.cri\"]\n";
+        containerd
+            .arg("--log-level=error")
+            .arg(format!("--root={root}/containerd"));
+        containerd
+            .arg("--config")
+            .arg(lab.write("containerd.toml", settings));
+        let mut dockerd = Command::new("dockerd");
+        dockerd.args([
             "--bridge=none",
             "--iptables=false",
             "--storage-driver=vfs",
             "--log-level=error",
         ]);
-        daemon
+        dockerd
+            .arg(format!("--containerd={CONTAINERD}"))
+            .arg(format!("--data-root={root}/data"));
+        dockerd
             .arg("--config-file")
             .arg(lab.write("daemon.json", "{}"));
-        let mut docker = Self(
-            daemon
-                .arg(format!("--data-root={root}/data"))
-                .stdin(Stdio::null())
-                .spawn()
-                .unwrap(),
-        );
-        wait_for("Docker's socket", || {
-            assert!(
-                docker.0.try_wait().unwrap().is_none(),
-                "Docker did not start"
-            );
-            std::fs::metadata("/run/docker.sock").ok()
-        });
+        let mut docker = Self(Vec::new());
+        for (mut service, socket) in [(containerd, CONTAINERD), (dockerd, "/run/docker.sock")] {
+            docker
+                .0
+                .insert(0, service.stdin(Stdio::null()).spawn().unwrap());
+            wait_for(socket, || {
+                assert!(
+                    docker.0[0].try_wait().unwrap().is_none(),
+                    "{service:?} did not start"
+                );
+                std::fs::metadata(socket).ok()
+            });
+        }
         shell(&format!("tar -cC {root}/image . | docker import - empty"));
         docker
     }
@@ -73,10 +87,12 @@ impl Docker {
 
 impl Drop for Docker {
     fn drop(&mut self) {
-        if self.0.try_wait().unwrap().is_none() {
-            signal(self.0.id(), nix::sys::signal::Signal::SIGTERM);
+        for service in &mut self.0 {
+            if service.try_wait().unwrap().is_none() {
+                signal(service.id(), nix::sys::signal::Signal::SIGTERM);
+            }
+            service.wait().unwrap();
         }
-        self.0.wait().unwrap();
     }
 }
 

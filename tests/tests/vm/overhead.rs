@@ -74,7 +74,8 @@ fn debugging(run: impl Fn(&[String]) -> Vec<String>) -> [Cost; 2] {
 #[ignore = "a benchmark"]
 fn overhead() {
     let (lab, mut worker) = (Lab::default(), Probe::unguarded());
-    std::fs::copy("/bin/true", lab.path("true")).unwrap();
+    // A static program, as loading libraries over 9p would drown the figure.
+    std::fs::copy("/bin/busybox", lab.path("true")).unwrap();
     assert!(!std::path::Path::new(PINS).exists());
     let base = ordinary_work(&mut worker, &lab);
     let unguarded = debugging(|line| results(Command::new(&line[0]).args(&line[1..])));
