@@ -62,12 +62,13 @@ class Agent:
 async def connect(command: list[str]) -> AsyncIterator[Agent]:
     server = StdioServerParameters(command=command[0], args=command[1:], env=dict(os.environ))
     # The server chatters on standard error; only the guard's lines are shown.
-    with tempfile.NamedTemporaryFile("w") as errors, open(errors.name, "a") as sink:
-        async with stdio_client(server, sink) as streams, ClientSession(*streams) as session:
+    with tempfile.TemporaryFile("a+") as errors:
+        async with stdio_client(server, errors) as streams, ClientSession(*streams) as session:
             try:
                 await session.initialize()
             finally:
-                for line in Path(errors.name).read_text().splitlines():
+                errors.seek(0)
+                for line in errors.read().splitlines():
                     if line.startswith(("guard:", "  ebpf:", "  landlock:")):
                         print(f"   {line}", flush=True)
             yield Agent(session)
@@ -138,6 +139,8 @@ async def main(guard: str, tools: Path, tier: str) -> None:
     show("the bystander's memory", bystander.balance(), "balance 0")
     bystander.process.communicate()
 
+
+def show_refusals(guard: str) -> None:
     heading("The refusals in the audit log")
     log = subprocess.run([guard, "log"], check=True, capture_output=True, text=True).stdout
     for line in log.splitlines():
@@ -149,3 +152,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as state:
         os.environ["GUARD_STATE_DIR"] = state
         asyncio.run(main(sys.argv[1], Path(sys.argv[2]), sys.argv[3]))
+        show_refusals(sys.argv[1])
