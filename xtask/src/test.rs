@@ -21,6 +21,9 @@ const ON_ONE_KERNEL: [(&str, &str); 4] = [
     ("kernel::", "newest"),
 ];
 
+/// Takes minutes on each kernel under emulation, so it runs only when one kernel is named.
+const ONLY_BY_NAME: &str = "scale::";
+
 pub fn everything() -> Result<()> {
     let tools = tools::install(&[])?;
     let mut host = cargo();
@@ -58,9 +61,8 @@ pub fn in_guests(kernels: &[String], filters: &[String]) -> Result<()> {
     let verdicts: Vec<_> = std::thread::scope(|scope| {
         let run = |kernel: &str| {
             let elsewhere = ON_ONE_KERNEL.iter().filter(|(_, home)| *home != kernel);
-            let skips: Vec<_> = elsewhere
-                .map(|(tests, _)| format!("--skip {tests}"))
-                .collect();
+            let skipped = elsewhere.map(|(tests, _)| *tests).chain([ONLY_BY_NAME]);
+            let skips: Vec<_> = skipped.map(|tests| format!("--skip {tests}")).collect();
             let mut output = Vec::new();
             let verdict = vm::run(kernel, &script(&skips.join(" ")), &mut output);
             println!("== kernel {kernel}\n{}", String::from_utf8_lossy(&output));

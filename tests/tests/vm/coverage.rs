@@ -7,7 +7,7 @@ use guard_tests::operator;
 use crate::guest::{self, Domain, cgroup_with};
 
 /// Debian's default refuses perf to all but those with a capability that no domain has.
-fn let_everyone_profile() {
+pub fn let_everyone_profile() {
     std::fs::write("/proc/sys/kernel/perf_event_paranoid", "-1").unwrap();
 }
 

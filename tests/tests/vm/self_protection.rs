@@ -43,6 +43,7 @@ fn the_kernels_controls_are_out_of_reach() {
          grep -q ' /sys/kernel/tracing ' /proc/mounts || mount -t tracefs none /sys/kernel/tracing
          grep -q ' /sys/kernel/debug ' /proc/mounts || mount -t debugfs none /sys/kernel/debug"
     ));
+    crate::coverage::let_everyone_profile();
     let scsi = ["/dev/sg0".to_owned(), shell("ls /dev/bsg/* | head -n 1")];
     wait_for("the daemon to see the new drivers", || {
         scsi.iter()
