@@ -11,6 +11,7 @@ mod actor;
 mod hooks;
 mod maps;
 mod objects;
+mod overlay;
 mod request;
 mod sys;
 mod targets;

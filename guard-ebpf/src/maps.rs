@@ -54,6 +54,9 @@ pub static REACHES: Cache<Reach, EntryKey, MOST_ENTRIES> = Cache::new();
 /// By its address, each open file whose signals a domain has arranged.
 #[btf_map]
 pub static SIGNAL_OWNERS: Table<u64, DomainId, 65_536> = Table::new();
+/// By address, non-zero for credentials that an overlay copied from its mounter's.
+#[btf_map]
+pub static LENT_COPIES: Cache<u64, u64, 4096> = Cache::new();
 
 #[btf_map]
 pub static EVENTS: RingBuf<Event, { 1 << 20 }> = RingBuf::new();

@@ -56,7 +56,15 @@ impl Task {
 
     #[inline(always)]
     pub fn is_traced_by(self, tracer: Self) -> bool {
-        self.is_traced() && Self(self.0.field(Field::TaskParent)).pid() == tracer.pid()
+        let parent = Self(self.0.field(Field::TaskParent));
+        self.is_traced() && (parent == tracer || parent.pid() == tracer.pid())
+    }
+
+    /// Whether the kernel has it act with `cred` in place of its own. Only for a task with its type.
+    #[inline(always)]
+    pub fn is_borrowing(self, cred: Address) -> bool {
+        cred != self.0.typed_field(Field::TaskCred)
+            && cred == self.0.typed_field(Field::TaskActingCred)
     }
 
     /// Its user, unless it is part way between two.
@@ -152,9 +160,10 @@ impl File {
         Inode(self.0.field(Field::FileInode))
     }
 
+    /// Only for a file with its type.
     #[inline(always)]
     pub fn dentry(self) -> Dentry {
-        Dentry(self.0.field(Field::FileDentry))
+        Dentry(self.0.typed_field(Field::FileDentry))
     }
 
     /// For /proc/PID/mem and environ: a task that uses the memory, if any still does.
@@ -195,13 +204,14 @@ impl Dentry {
         self.0.field(Field::DentryName)
     }
 
-    /// `name` is padded with NUL, and has at most seven letters.
+    /// Only for a dentry with its type. A short name lies inside it, so a word can be read.
     #[inline(always)]
-    pub fn is_named(self, name: &[u8; 8]) -> bool {
-        let mut actual = [0; 16];
-        self.name().read_text(&mut actual);
-        actual.first_chunk().map(|start| u64::from_ne_bytes(*start))
-            == Some(u64::from_ne_bytes(*name))
+    pub fn is_named<const N: usize>(self, name: &[u8; N]) -> bool {
+        const { assert!(N < 8) };
+        let mut word = [0; 8];
+        word[..N].copy_from_slice(name);
+        self.0.typed_field::<u32>(Field::DentryNameLength) as usize == N
+            && self.name().read::<u64>() & ((1 << (8 * N)) - 1) == u64::from_le_bytes(word)
     }
 }
 
@@ -210,11 +220,15 @@ pub struct Inode(pub Address);
 
 impl Inode {
     #[inline(always)]
+    pub fn superblock(self) -> Address {
+        self.0.field(Field::InodeSuperblock)
+    }
+
+    #[inline(always)]
     pub fn id(self) -> FileId {
-        let superblock: Address = self.0.field(Field::InodeSuperblock);
         FileId {
             inode: self.0.field(Field::InodeNumber),
-            device: superblock.field(Field::SuperblockDevice),
+            device: self.superblock().field(Field::SuperblockDevice),
             generation: self.0.field(Field::InodeGeneration),
         }
     }

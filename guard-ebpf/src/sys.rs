@@ -48,6 +48,7 @@ impl Plain for u16 {}
 impl Plain for u32 {}
 impl Plain for u64 {}
 impl Plain for Address {}
+impl<const N: usize> Plain for [Address; N] where Self: Default {}
 
 /// A place in kernel memory.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -136,6 +137,22 @@ pub fn current_cgroup_at(level: u32) -> u64 {
 pub fn now_ns() -> u64 {
     // SAFETY: the helper takes nothing and cannot fail.
     unsafe { helper::bpf_ktime_get_boot_ns() }
+}
+
+/// Work that is repeated more often than the verifier could follow turn by turn.
+pub trait Walk {
+    /// False to stop.
+    fn step(&mut self) -> bool;
+}
+
+#[inline(always)]
+pub fn repeat<W: Walk>(walk: &mut W, most: u32) {
+    extern "C" fn turn<W: Walk>(_: u32, walk: &mut W) -> u64 {
+        u64::from(!walk.step())
+    }
+    let (turn, walk) = (turn::<W> as *mut c_void, ptr::from_mut(walk).cast());
+    // SAFETY: the helper passes `walk` to `turn` alone, and only until it returns.
+    unsafe { helper::bpf_loop(most, turn, walk, 0) };
 }
 
 /// A map's value, which other CPUs and the daemon may use at the same time.
@@ -253,6 +270,10 @@ impl<V: Copy> TaskStorage<V> {
     /// `task` must have its type; see [`Address::typed_field`].
     #[inline(always)]
     pub fn of(&self, task: Address) -> Option<Shared<V>> {
+        // Most tasks have no storage at all, and this is far cheaper than the helper.
+        if task.typed_field::<Address>(Field::TaskStorage).is_null() {
+            return None;
+        }
         self.lookup(task, 0)
     }
 

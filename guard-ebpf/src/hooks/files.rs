@@ -15,7 +15,6 @@ use crate::verdict::{Denial, NO_MEMORY};
 
 const PROC: u64 = 0x9fa0;
 const MAY_WRITE: u32 = 2;
-const MEM: &[u8; 8] = b"mem\0\0\0\0\0";
 
 /// How many folders above a file are searched for a seal.
 const SEAL_DEPTH: u32 = 16;
@@ -116,7 +115,7 @@ fn write_proc(actor: Actor, file: File) -> Option<i32> {
     let task = file.inode().proc_task();
     let operation = match task {
         Task::NONE => Operation::KernelFile,
-        _ if actor.encloses(task) || file.dentry().is_named(MEM) => return None,
+        _ if actor.encloses(task) || file.dentry().is_named(b"mem") => return None,
         _ => Operation::ProcWrite,
     };
     Some(
@@ -144,22 +143,21 @@ hook! {
 
 #[inline(always)]
 fn use_proc(file: File, writes: bool) -> Option<i32> {
-    let actor = Actor::current()?;
-    let needs = match (file.dentry().is_named(MEM), writes) {
+    let needs = match (file.dentry().is_named(b"mem"), writes) {
         (true, true) => Rights::CONTROL,
         (true, false) => Rights::READ,
-        (false, true) => return write_proc(actor, file),
-        (false, false) if file.dentry().is_named(b"environ\0") => Rights::INSPECT,
+        (false, true) => return write_proc(Actor::current()?, file),
+        (false, false) if file.dentry().is_named(b"environ") => Rights::INSPECT,
         (false, false) => return None,
     };
     // The descriptor outlives the thread whose folder it came from, so ask the memory.
     let owner = file.memory_owner();
     // A tracer can poke in any case, and needs the descriptor to take its breakpoints out.
-    if owner == Task::NONE
-        || actor.encloses(owner)
-        || owner.is_traced_by(Task::current())
-        || still_reaches(actor.domain, owner, needs)
-    {
+    if owner == Task::NONE || owner.is_traced_by(Task::current()) {
+        return None;
+    }
+    let actor = Actor::current()?;
+    if actor.encloses(owner) || still_reaches(actor.domain, owner, needs) {
         return None;
     }
     Some(
@@ -178,7 +176,7 @@ hook! {
             return None;
         }
         let (actor, task) = (Actor::current()?, link.inode().proc_task());
-        if task == Task::NONE || actor.encloses(task) || link.is_named(b"exe\0\0\0\0\0") {
+        if task == Task::NONE || actor.encloses(task) || link.is_named(b"exe") {
             return None;
         }
         (!FOLLOWING.store(Task::current().0, 1)).then_some(NO_MEMORY)

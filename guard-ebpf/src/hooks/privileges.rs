@@ -4,11 +4,13 @@ use guard_common::{Field, Operation, WITHHELD_CAPABILITIES};
 
 use super::{hook, pointer};
 use crate::actor::{Actor, Tie};
+use crate::overlay;
 use crate::request::Call;
 use crate::verdict::{Denial, refuse_silently};
 
 const DAC_READ_SEARCH: u32 = 2;
 const SYS_ADMIN: u32 = 21;
+const MKNOD: u32 = 27;
 const NO_AUDIT: u32 = 2;
 
 hook! {
@@ -26,11 +28,29 @@ hook! {
         if capability == SYS_ADMIN && actor.tie == Tie::Newcomer && actor.settings().adopted != 0 {
             return None;
         }
+        // For its own attributes, file handles and whiteouts.
+        if matches!(capability, SYS_ADMIN | DAC_READ_SEARCH | MKNOD) && overlay::has_lent(pointer(context, 0)) {
+            return None;
+        }
         // The kernel tries DAC_READ_SEARCH before DAC_OVERRIDE on root's ordinary reads.
         Some(match capability == DAC_READ_SEARCH || context.arg::<u32>(3) & NO_AUDIT != 0 {
             true => refuse_silently(actor.domain),
             false => Denial::new(actor.domain, Operation::Capability).number(capability).refuse(),
         })
+    }
+}
+
+hook! {
+    cred_prepare(context) {
+        overlay::note_copy(pointer(context, 0), pointer(context, 1));
+        None
+    }
+}
+
+hook! {
+    cred_alloc_blank(context) {
+        overlay::forget(pointer(context, 0));
+        None
     }
 }
 

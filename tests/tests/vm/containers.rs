@@ -22,7 +22,7 @@ impl Docker {
         );
         let root = root.display();
         shell(&format!(
-            "ln -sf {files}/usr/bin/* {files}/usr/sbin/* /usr/local/bin/; mkdir -p {root}/image; cd {root}/image; ln -s usr/lib usr/lib64 usr/bin ."
+            "ln -sf {files}/usr/bin/* {files}/usr/sbin/* /usr/local/bin/; mkdir -p {root}/image/build/old; cd {root}/image; ln -s usr/lib usr/lib64 usr/bin ."
         ));
         // dockerd would start containerd itself, but gives it too little time under emulation.
         let mut containerd = Command::new("containerd");
@@ -37,7 +37,7 @@ impl Docker {
         dockerd.args([
             "--bridge=none",
             "--iptables=false",
-            "--storage-driver=vfs",
+            "--storage-driver=overlay2",
             "--log-level=error",
         ]);
         dockerd
@@ -136,6 +136,8 @@ fn a_container_that_sees_the_hosts_processes_is_confined(lab: &Lab) {
     assert_eq!(victim.state(), before);
     assert_eq!(backend.aim("attach PID", &later), "ok");
     assert_eq!(later.aim("attach PID", &backend), "ok");
+    let rebuild = "sh rm -r /build && mkdir /build && ls /build";
+    assert_eq!(backend.ask(rebuild), "ok");
 
     operator::output(lab, &["allow", "open", &victim.pid.to_string()]);
     assert_eq!(later.aim("vm_write PID ADDRESS", &victim), "ok");

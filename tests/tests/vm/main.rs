@@ -11,6 +11,7 @@ mod events;
 mod guest;
 mod landlock;
 mod overhead;
+mod overlay;
 mod package;
 mod restarts;
 mod revocation;

@@ -1,16 +1,17 @@
 //! Operations on files, and those that only root may do.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 
+use io_uring::{IoUring, opcode};
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount, umount};
 
-use crate::sys::call;
+use crate::sys::{call, complete};
 use crate::{Outcome, address, done, errno};
 
 /// `None` for a verb of another kind.
@@ -74,6 +75,8 @@ pub fn obey(verb: &str, words: &[&str]) -> Option<Outcome> {
         "verified" => verified_instructions(path),
         "open_by_handle" => open_by_handle(path),
         "clone_into" => clone_into(path),
+        "trusted_attribute" => trusted_attribute(path),
+        "trusted_attribute_as_before" => trusted_attribute_as_before(path),
         "type" => type_into_terminal(),
         _ => return None,
     })
@@ -128,6 +131,24 @@ fn clone_into(cgroup: &str) -> Outcome {
         0 => done(call(libc::SYS_exit_group, &[0])),
         child => done(call(libc::SYS_wait4, &[child])),
     }
+}
+
+const TRUSTED: &CStr = c"trusted.probe";
+
+fn trusted_attribute(path: &str) -> Outcome {
+    let path = CString::new(path).unwrap();
+    let names = [path.as_ptr() as i64, TRUSTED.as_ptr() as i64];
+    done(call(libc::SYS_setxattr, &names))
+}
+
+/// The same through io_uring, which does it with credentials that the process has since replaced.
+fn trusted_attribute_as_before(path: &str) -> Outcome {
+    let path = CString::new(path).unwrap();
+    let mut ring = IoUring::new(1).map_err(errno)?;
+    let before = ring.submitter().register_personality().map_err(errno)?;
+    nix::sys::prctl::set_keepcaps(true)?;
+    let set = opcode::SetXattr::new(TRUSTED.as_ptr(), std::ptr::null(), path.as_ptr(), 0);
+    done(complete(&mut ring, &set.build().personality(before)))
 }
 
 /// Pushes a key into a terminal of its own.

@@ -4,6 +4,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use io_uring::{IoUring, squeue};
 use nix::errno::Errno;
 
 pub static SIGNALS_RECEIVED: AtomicU64 = AtomicU64::new(0);
@@ -32,6 +33,17 @@ pub fn call32(number: i32, arguments: &[i64]) -> Result<i64, Errno> {
     match result {
         -4095..0 => Err(Errno::from_raw(-result)),
         _ => Ok(result.into()),
+    }
+}
+
+/// Has `ring` do one `operation`, whose pointers must be as for [`call`].
+pub fn complete(ring: &mut IoUring, operation: &squeue::Entry) -> Result<i32, Errno> {
+    // SAFETY: what it points to outlives this function, which waits for its end.
+    unsafe { ring.submission().push(operation) }.unwrap();
+    ring.submit_and_wait(1).unwrap();
+    match ring.completion().next().unwrap().result() {
+        failure @ ..0 => Err(Errno::from_raw(-failure)),
+        result => Ok(result),
     }
 }
 

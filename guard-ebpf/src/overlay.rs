@@ -1,0 +1,90 @@
+//! overlayfs works on its layers with the credentials of whoever mounted it, once the
+//! caller's own have passed. Refusing those would break a container's files.
+
+use guard_common::Field;
+
+use crate::actor::Actor;
+use crate::maps::LENT_COPIES;
+use crate::objects::Task;
+use crate::sys::{self, Address, Walk, offset};
+
+const OVERLAY: u64 = 0x794c_7630;
+const MOST_FILESYSTEMS: u32 = 1 << 16;
+
+/// The start of `ovl_fs`, which holds the mounter's credentials somewhere. overlayfs is
+/// mostly a module, so the kernel's BTF cannot say where.
+type Settings = [Address; 20];
+
+/// Whether the current task has `cred` only because an overlay has lent them.
+///
+/// Borrowing alone would not show that: io_uring lends a task its own earlier credentials.
+#[inline(always)]
+pub fn has_lent(cred: Address) -> bool {
+    Task::current().is_borrowing(cred) && is_from_an_overlay(cred)
+}
+
+/// To create a file, an overlay copies what it has lent and changes the owner.
+#[inline(always)]
+pub fn note_copy(copy: Address, original: Address) {
+    forget(copy);
+    if Task::current().is_borrowing(original)
+        && Actor::current().is_some()
+        && is_from_an_overlay(original)
+    {
+        LENT_COPIES.put(&copy.0, &1);
+    }
+}
+
+/// Every allocation of credentials comes here, so a mark never passes to an address's next use.
+#[inline(always)]
+pub fn forget(cred: Address) {
+    // A store cannot fail, as a removal could.
+    if let Some(mark) = LENT_COPIES.find(&cred.0) {
+        mark.set(0);
+    }
+}
+
+#[inline(always)]
+fn is_from_an_overlay(cred: Address) -> bool {
+    if LENT_COPIES
+        .find(&cred.0)
+        .is_some_and(|mark| mark.get() != 0)
+    {
+        return true;
+    }
+    // In a container, the program's own filesystem is the one.
+    let first = Task::current().executable().superblock();
+    let mut search = Search {
+        cred,
+        first,
+        here: first,
+        found: 0,
+    };
+    sys::repeat(&mut search, MOST_FILESYSTEMS);
+    search.found != 0
+}
+
+/// A turn round the ring of all superblocks.
+struct Search {
+    cred: Address,
+    first: Address,
+    here: Address,
+    found: u64,
+}
+
+impl Walk for Search {
+    #[inline(always)]
+    fn step(&mut self) -> bool {
+        if self.here.field::<u64>(Field::SuperblockMagic) == OVERLAY {
+            let settings: Settings = self.here.field::<Address>(Field::SuperblockPrivate).read();
+            if settings.iter().any(|word| *word == self.cred) {
+                self.found = 1;
+                return false;
+            }
+        }
+        let ring = offset(Field::SuperblockList);
+        let previous: Address = self.here.plus(ring).field(Field::ListPrevious);
+        self.here = previous.minus(ring);
+        !previous.is_null() && self.here != self.first
+    }
+}
