@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use guard_tests::confine::routes::check_landlock;
-use guard_tests::confine::{Probe, exec, probe};
+use guard_tests::confine::{Probe, exec, probe, status_of};
 use guard_tests::{Lab, binary, operator, wait_for};
 
 use crate::guest::{self, ALICE, Domain, SOCKET, as_user, cgroup_with, lab_of, probe_of, shell};
@@ -37,6 +37,21 @@ fn the_routes_that_it_claims_are_closed() {
             probe_of(uid)
         });
     }
+}
+
+#[test]
+fn traceme_reaches_only_the_keeper_which_lets_go() {
+    let lab = lab_of(ALICE);
+    let (mut backend, _) = start(&lab, ALICE);
+    let tracer = |pid| status_of(pid, "TracerPid").unwrap();
+    assert_eq!(backend.ask("traceme"), "ok");
+    let keeper = tracer(backend.pid).parse().unwrap();
+    assert_eq!(status_of(keeper, "Name").unwrap(), "guard-keeper");
+    assert_eq!(backend.ask(format!("attach {keeper}")), "EPERM");
+
+    assert_eq!(backend.ask(format!("kill {}", backend.pid)), "ok");
+    assert!(backend.state().contains("signals=1 "));
+    assert_eq!(tracer(backend.pid), "0");
 }
 
 #[test]

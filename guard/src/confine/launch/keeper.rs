@@ -14,7 +14,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use rustix::process::{self as raw, WaitOptions};
+use rustix::process::{self as raw, WaitOptions, WaitStatus};
 
 use super::{ENTRANT, Orders, Report, exit_code, helper_command, json_line};
 use crate::process::{Handle, descendants};
@@ -127,6 +127,7 @@ impl Keeper {
     fn reap(&mut self) -> bool {
         loop {
             match raw::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if status.stopped() => let_go(pid, status),
                 Ok(Some((pid, status))) if pid.as_raw_pid().cast_unsigned() == self.backend => {
                     let status = ExitStatus::from_raw(status.as_raw());
                     self.code.get_or_insert(exit_code(status));
@@ -153,6 +154,16 @@ impl Keeper {
             std::thread::sleep(KILL_ROUND);
         }
     }
+}
+
+/// Only a child that has called PTRACE_TRACEME is seen to stop, and nobody would resume it.
+fn let_go(child: raw::Pid, stop: WaitStatus) {
+    // Its exec raises SIGTRAP only because it is traced.
+    let signal = (stop.stopping_signal())
+        .and_then(|number| Signal::try_from(number).ok())
+        .filter(|signal| *signal != Signal::SIGTRAP);
+    // It fails only for a child that has just been killed.
+    let _ = nix::sys::ptrace::detach(nix::unistd::Pid::from_raw(child.as_raw_pid()), signal);
 }
 
 /// False where processes are left and every one refuses this user's signals.
