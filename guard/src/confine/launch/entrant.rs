@@ -104,12 +104,13 @@ fn try_every_hook(labels: &Path, domain: u64) -> io::Result<()> {
             labels.get(&myself.as_fd().as_raw_fd()).is_ok()
         }),
     ];
-    let allowed: Vec<_> = attempts
-        .into_iter()
-        .filter(|(_, succeeds)| succeeds())
-        .collect();
+    if let Some((what, _)) = attempts.iter().find(|(_, succeeds)| !succeeds()) {
+        return Err(io::Error::other(format!(
+            "the self-test proves nothing here, as even an unconfined process is refused {what}"
+        )));
+    }
     proven(label)?;
-    match allowed.into_iter().find(|(_, succeeds)| succeeds()) {
+    match attempts.iter().find(|(_, succeeds)| succeeds()) {
         Some((what, _)) => Err(io::Error::other(format!(
             "the eBPF programs let {what} through"
         ))),
