@@ -31,6 +31,8 @@ mod state;
 mod store;
 mod sync;
 mod sys;
+#[cfg(test)]
+mod testing;
 mod text;
 mod transport;
 

@@ -7,14 +7,14 @@ mod filter;
 mod overview;
 mod report;
 mod status;
-mod tally;
 mod top;
+mod totals;
 mod words;
 
 pub use filter::Filter;
 pub use overview::{Overview, guards_named, waiting_call, waiting_calls};
 pub use report::Report;
 pub use status::describe_status;
-pub use tally::Tally;
 pub use top::run_top;
+pub use totals::Totals;
 pub use words::{counted, describe_pending, pending_line};

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::fmt::{self, Display, Formatter};
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::Tally;
-use super::tally::{Counts, ranked};
+use super::Totals;
+use super::totals::{Counts, ranked};
 use super::words::{counted, span};
 use crate::audit::{Concern, Decision, Event, Record, Verification};
 use crate::text::printable;
@@ -27,7 +27,7 @@ const HEAD: &str = r#"<!doctype html>
 <title>guard report</title>"#;
 
 pub struct Report {
-    pub tally: Tally,
+    pub totals: Totals,
     pub verification: Verification,
     /// The count in each lane, by second.
     seconds: BTreeMap<u64, [u64; 3]>,
@@ -54,7 +54,7 @@ impl Display for Html<'_> {
 impl Report {
     pub fn new(verification: Verification) -> Self {
         Self {
-            tally: Tally::default(),
+            totals: Totals::default(),
             verification,
             seconds: BTreeMap::new(),
             routine: VecDeque::new(),
@@ -64,7 +64,7 @@ impl Report {
     }
 
     pub fn add(&mut self, record: Record) {
-        self.tally.add(&record);
+        self.totals.add(&record);
         if record.event.is_chatter() {
             return;
         }
@@ -97,9 +97,9 @@ impl Report {
     }
 
     fn header(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let tally = &self.tally;
+        let totals = &self.totals;
         writeln!(out, "<h1>guard report</h1>")?;
-        match (&tally.first, &tally.last) {
+        match (&totals.first, &totals.last) {
             (Some(first), Some(last)) => writeln!(out, "<p class=faint>{first} to {last}</p>")?,
             _ => writeln!(
                 out,
@@ -114,29 +114,29 @@ impl Report {
             ),
         };
         writeln!(out, "<p id=integrity class={class}>{verdict}</p>")?;
-        if tally.starts_without_kernel_events > 0 {
+        if totals.starts_without_kernel_events > 0 {
             let caveat =
                 "Only the ebpf tier reports kernel denials, and some guards ran without it.";
             writeln!(out, "<p class=denial>{caveat}</p>")?;
         }
         writeln!(out, "<div class=cards>")?;
         let cards = [
-            ("allowed", tally.calls.allowed, "calls allowed", true),
-            ("denial", tally.calls.denied, "calls denied", true),
+            ("allowed", totals.calls.allowed, "calls allowed", true),
+            ("denial", totals.calls.denied, "calls denied", true),
             (
                 "denial",
-                tally.calls.observed,
+                totals.calls.observed,
                 "passed only by --observe",
                 false,
             ),
-            ("alarm", tally.kernel_denials, "kernel denials", true),
+            ("alarm", totals.kernel_denials, "kernel denials", true),
             (
                 "alarm",
-                tally.kernel_denials_with_no_call,
+                totals.kernel_denials_with_no_call,
                 "with no call in flight",
                 true,
             ),
-            ("alarm", tally.lost_events, "events lost", false),
+            ("alarm", totals.lost_events, "events lost", false),
         ];
         for (class, count, label, _) in cards.into_iter().filter(|card| card.3 || card.1 > 0) {
             let class = if count > 0 { class } else { "faint" };
@@ -280,13 +280,13 @@ impl Display for Report {
         self.header(out)?;
         self.timeline(out)?;
         writeln!(out, "<div class=totals>")?;
-        totals(out, "tools", "Calls by tool", &self.tally.by_tool)?;
-        totals(out, "rules", "Refusals by rule", &self.tally.by_rule)?;
+        totals(out, "tools", "Calls by tool", &self.totals.by_tool)?;
+        totals(out, "rules", "Refusals by rule", &self.totals.by_rule)?;
         totals(
             out,
             "operations",
             "Kernel denials by operation",
-            &self.tally.by_operation,
+            &self.totals.by_operation,
         )?;
         writeln!(out, "</div>")?;
         self.events(out)?;

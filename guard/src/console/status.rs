@@ -1,8 +1,8 @@
 //! The text of `guard status`.
 
-use super::tally::ranked;
+use super::totals::ranked;
 use super::words::{self, counted, row};
-use super::{Overview, Tally};
+use super::{Overview, Totals};
 use crate::confine::{DomainReport, Member, Target};
 use crate::control::{ProxyStatus, Status};
 use crate::text::printable;
@@ -13,7 +13,7 @@ const COMMONEST_RULES: usize = 10;
 struct Page(Vec<String>);
 
 /// The lines of the status, each safe to show.
-pub fn describe_status(overview: &Overview, recent: &Tally) -> Vec<String> {
+pub fn describe_status(overview: &Overview, recent: &Totals) -> Vec<String> {
     let mut page = Page::default();
     overview.guards.iter().for_each(|guard| page.guard(guard));
     overview
@@ -104,7 +104,7 @@ impl Page {
         self.rows("frozen", frozen.then_some(remedy));
     }
 
-    fn activity(&mut self, recent: &Tally) {
+    fn activity(&mut self, recent: &Totals) {
         let Some(first) = &recent.first else { return };
         self.heading(format!("Since {first}"));
         let calls = recent.calls;

@@ -21,7 +21,7 @@ pub struct Counts {
 }
 
 #[derive(Debug, Default, Serialize)]
-pub struct Tally {
+pub struct Totals {
     pub first: Option<String>,
     pub last: Option<String>,
     /// Allowed housekeeping, such as `ping` and `tools/list`, is left out.
@@ -70,7 +70,7 @@ pub fn ranked(table: &BTreeMap<String, Counts>) -> Vec<(&String, &Counts)> {
     rows
 }
 
-impl Tally {
+impl Totals {
     pub fn add(&mut self, record: &Record) {
         let time = record.timestamp();
         self.first.get_or_insert_with(|| time.clone());

@@ -10,7 +10,6 @@ mod uri;
 use std::borrow::Cow;
 use std::time::Duration;
 
-use serde::Serialize;
 use serde_json::Value;
 
 pub use charges::{Bill, Charge};
@@ -23,10 +22,7 @@ use crate::scope::Rights;
 /// How much of a name that the agent chose is repeated in a message, in characters.
 const ECHOED: usize = 200;
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, serde::Deserialize, clap::ValueEnum,
-)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Kind {
     Tool,
     Prompt,

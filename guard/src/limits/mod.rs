@@ -88,14 +88,3 @@ pub fn micros(duration: Duration) -> u64 {
 fn lease_term(window: Duration) -> u64 {
     micros(LEASE_TERM.min(window / 100))
 }
-
-/// Property tests draw the same cases on every run.
-#[cfg(test)]
-pub fn seeded(cases: u32) -> proptest::test_runner::Config {
-    proptest::test_runner::Config {
-        cases,
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    }
-}

@@ -36,7 +36,7 @@ impl Args {
         }
         if self.json {
             return print_json(
-                &json!({"intact": report.verification.intact, "totals": report.tally}),
+                &json!({"intact": report.verification.intact, "totals": report.totals}),
             );
         }
         let Some(path) = self.output else {

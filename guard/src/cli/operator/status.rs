@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use crate::audit::Reader;
 use crate::cli::{block_on, print, print_json};
-use crate::console::{Overview, Tally, describe_status};
+use crate::console::{Overview, Totals, describe_status};
 use crate::state::StateDir;
 
 /// The figures come from this much of the log's end, so that a large log costs no time.
@@ -21,13 +21,13 @@ pub(in crate::cli) struct Args {
 struct Answer {
     #[serde(flatten)]
     overview: Overview,
-    recent: Tally,
+    recent: Totals,
 }
 
 impl Args {
     pub(super) fn run(self, state: &StateDir) -> anyhow::Result<()> {
         let overview = block_on(async { Ok(Overview::gather(state).await?) })?;
-        let mut recent = Tally::default();
+        let mut recent = Totals::default();
         for entry in Reader::open_tail(state, RECENT_BYTES)? {
             recent.add(&entry?.record);
         }

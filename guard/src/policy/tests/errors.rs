@@ -325,7 +325,7 @@ fn a_source_that_cannot_be_read_is_named() {
 }
 
 proptest! {
-    #![proptest_config(crate::limits::seeded(300))]
+    #![proptest_config(crate::testing::seeded(300))]
 
     #[test]
     fn a_mangled_policy_never_panics(

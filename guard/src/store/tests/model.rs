@@ -3,8 +3,9 @@
 use proptest::prelude::*;
 
 use super::{CALLER, Guard, Host, Outcome, SECOND, START, at_once};
-use crate::limits::{Receipt, seeded};
+use crate::limits::Receipt;
 use crate::store::clock::Clock;
+use crate::testing::seeded;
 
 const WINDOW: u64 = 60 * SECOND;
 

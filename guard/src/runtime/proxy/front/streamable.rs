@@ -279,19 +279,11 @@ fn modern_status(answer: &Bytes) -> StatusCode {
 }
 
 fn revision(request: &HeaderMap) -> Option<&str> {
-    request
-        .get(mirror::REVISION)
-        .map(|value| value.to_str().unwrap_or_default())
+    headers::text(request, &mirror::REVISION)
 }
 
 fn session_key(request: &HeaderMap) -> Option<Key> {
-    Some(Key::Streamable(
-        request
-            .get(SESSION_ID)?
-            .to_str()
-            .unwrap_or_default()
-            .to_owned(),
-    ))
+    headers::text(request, &SESSION_ID).map(|id| Key::Streamable(id.to_owned()))
 }
 
 /// The checks that an HTTP server makes itself, and a stdio server cannot.

@@ -99,12 +99,15 @@ impl Session {
             ticket: None,
             relay: headers.map(|headers| Relay::new(headers, outlet, Some(reply_to))),
         };
-        if !self.is_judged_notice(Kind::Method, &outbound.message) {
+        if !self.is_judged_notification(Kind::Method, &outbound.message) {
             return self.link.send(self, outbound);
         }
         let session = self.clone();
         without_blocking(async move {
-            if session.allows_notice(Kind::Method, &outbound.message).await {
+            if session
+                .allows_notification(Kind::Method, &outbound.message)
+                .await
+            {
                 session.link.send(&session, outbound);
             }
         })

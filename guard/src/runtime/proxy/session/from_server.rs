@@ -88,7 +88,7 @@ impl Session {
     pub async fn hear_message(self: &Arc<Self>, message: Message, via: Option<Via>) {
         let stream = if message.request_id().is_some()
             || message.has(Field::InputRequests)
-            || self.is_judged_notice(Kind::Reverse, &message)
+            || self.is_judged_notification(Kind::Reverse, &message)
         {
             // It asks something of the client, which may need approval.
             let session = self.clone();
@@ -137,8 +137,8 @@ impl Session {
                 }
             }
             Role::Notification => {
-                if self.is_judged_notice(Kind::Reverse, &message)
-                    && !Box::pin(self.allows_notice(Kind::Reverse, &message)).await
+                if self.is_judged_notification(Kind::Reverse, &message)
+                    && !Box::pin(self.allows_notification(Kind::Reverse, &message)).await
                 {
                     return None;
                 }

@@ -3,7 +3,7 @@
 mod cancelled;
 mod from_client;
 mod from_server;
-mod notices;
+mod notifications;
 mod pending;
 mod reply_to;
 mod routing;

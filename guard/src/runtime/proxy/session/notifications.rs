@@ -10,7 +10,7 @@ use crate::mcp::{Field, Message, Method, Role};
 impl Session {
     /// Servers send events under names of their own, such as `x64dbg/stateChange`. Those, and
     /// what is under `notifications/`, are judged only if an entry applies.
-    pub(super) fn is_judged_notice(&self, kind: Kind, message: &Message) -> bool {
+    pub(super) fn is_judged_notification(&self, kind: Kind, message: &Message) -> bool {
         if message.method() != Method::Other || *message.role() != Role::Notification {
             return false;
         }
@@ -26,11 +26,11 @@ impl Session {
     }
 
     /// A refusal has no id to answer, so it is only logged.
-    pub(super) async fn allows_notice(&self, kind: Kind, notice: &Message) -> bool {
+    pub(super) async fn allows_notification(&self, kind: Kind, notification: &Message) -> bool {
         let judging = async {
-            let _room = self.room_to_wait(notice)?;
-            let params = notice.value(Field::Params)?;
-            Ok::<_, String>(self.check(kind, &notice.method_name(), &params).await)
+            let _room = self.room_to_wait(notification)?;
+            let params = notification.value(Field::Params)?;
+            Ok::<_, String>(self.check(kind, &notification.method_name(), &params).await)
         };
         match self.unless_ended(judging).await {
             Some(Ok(verdict)) => verdict.is_ok(),

@@ -219,8 +219,8 @@ impl Session {
     }
 
     /// Carries out the client's `notifications/cancelled`.
-    pub(super) async fn cancel(self: &Arc<Self>, notice: &Message) -> bool {
-        let wanted = notice.id_in(Field::RequestId);
+    pub(super) async fn cancel(self: &Arc<Self>, notification: &Message) -> bool {
+        let wanted = notification.id_in(Field::RequestId);
         let mut matching = self.take_where(|state, request| {
             let named = |request: &Pending| Some(&request.client_id) == wanted.as_ref();
             // Two clients of one grant may use the same id, and then neither is cancelled.
@@ -229,19 +229,21 @@ impl Session {
         let Some((id, request)) = matching.pop() else {
             return false;
         };
-        let notice = match self.tenancy {
-            Tenancy::Shared => Edits::of(notice).replace(Field::RequestId, &id).finish(),
-            Tenancy::Private | Tenancy::Passing => notice.bytes().clone(),
+        let notification = match self.tenancy {
+            Tenancy::Shared => Edits::of(notification)
+                .replace(Field::RequestId, &id)
+                .finish(),
+            Tenancy::Private | Tenancy::Passing => notification.bytes().clone(),
         };
-        self.withdraw(id, request, notice).await;
+        self.withdraw(id, request, notification).await;
         true
     }
 
     /// Cancels the stateless requests whose client has hung up.
     pub async fn cancel_abandoned(self: Arc<Self>) {
         for (id, request) in self.take_where(|_, request| !request.outlet().is_open()) {
-            let notice = reply::cancelled(&id, "The client disconnected.");
-            self.withdraw(id, request, notice).await;
+            let notification = reply::cancelled(&id, "The client disconnected.");
+            self.withdraw(id, request, notification).await;
         }
     }
 
@@ -257,8 +259,8 @@ impl Session {
         }
     }
 
-    async fn withdraw(self: &Arc<Self>, id: Id, mut request: Pending, notice: Bytes) {
-        self.tell_server_to_stop(&id, &request, notice);
+    async fn withdraw(self: &Arc<Self>, id: Id, mut request: Pending, notification: Bytes) {
+        self.tell_server_to_stop(&id, &request, notification);
         // On Streamable HTTP the request's stream is closed now, so its end would go unseen.
         let may_run_on = self.link.streamable().is_none() && request.method != Method::Listen;
         match request.admitted.take() {
@@ -267,7 +269,7 @@ impl Session {
         }
     }
 
-    fn tell_server_to_stop(self: &Arc<Self>, id: &Id, request: &Pending, notice: Bytes) {
+    fn tell_server_to_stop(self: &Arc<Self>, id: &Id, request: &Pending, notification: Bytes) {
         // Over HTTP, closing its connection is what cancels a stateless request.
         let hangs_up =
             self.link.streamable().is_some() && (request.is_modern || self.is_stateless());
@@ -275,7 +277,7 @@ impl Session {
             if self.tenancy == Tenancy::Private {
                 self.state().cancelled.reserve(id.clone(), request.serial);
             }
-            self.link.send_own(self, notice);
+            self.link.send_own(self, notification);
         }
     }
 

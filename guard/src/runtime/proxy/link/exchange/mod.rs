@@ -237,10 +237,10 @@ impl Exchange {
             self.link.remote.clone(),
             self.session.proxy.limits.max_message_size,
         );
-        let is_notice = self.ticket.is_none() && method == Method::POST;
+        let is_notification = self.ticket.is_none() && method == Method::POST;
         let sending = async {
             let sending = remote.send(method, headers, body);
-            let mut response = match is_notice {
+            let mut response = match is_notification {
                 true => timeout(PROMPTLY, sending)
                     .await
                     .map_err(|_| Failure::Unexpected("did not accept a message in time".into()))?,
