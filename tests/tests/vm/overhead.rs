@@ -4,6 +4,7 @@
 
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::time::Instant;
 
 use guard_tests::Lab;
 use guard_tests::confine::debugging::{debuggee, gdb, results};
@@ -39,12 +40,26 @@ impl Cost {
     }
 }
 
-fn ordinary_work(worker: &mut Probe, lab: &Lab) -> [Cost; 4] {
-    WORK.map(|(kind, times)| {
+fn ordinary_work(worker: &mut Probe, lab: &Lab) -> Vec<(&'static str, Cost)> {
+    let bare_calls = WORK.map(|(kind, times)| {
         let line = format!("work {kind} {times} {}", lab.path("true").display());
         worker.get(&line);
-        Cost::of((0..ROUNDS).map(|_| worker.number(&line).into()).collect())
-    })
+        let rounds = (0..ROUNDS).map(|_| worker.number(&line).into());
+        (kind, Cost::of(rounds.collect()))
+    });
+    let search = || {
+        let began = Instant::now();
+        let mut grep = Command::new(lab.path("grep"));
+        let status = grep.args(["-rF", "absent"]).arg(lab.path("tree")).status();
+        assert_eq!(status.unwrap().code(), Some(1));
+        began.elapsed().as_nanos() as f64
+    };
+    let searches = std::iter::repeat_with(search).skip(1).take(ROUNDS);
+    [
+        &bare_calls[..],
+        &[("grep -r", Cost::of(searches.collect()))],
+    ]
+    .concat()
 }
 
 /// A step, and a read of 4 KiB, as GDB itself times them.
@@ -75,7 +90,16 @@ fn debugging(run: impl Fn(&[String]) -> Vec<String>) -> [Cost; 2] {
 fn overhead() {
     let (lab, mut worker) = (Lab::default(), Probe::unguarded());
     // A static program, as loading libraries over 9p would drown the figure.
-    std::fs::copy("/bin/busybox", lab.path("true")).unwrap();
+    for name in ["true", "grep"] {
+        std::fs::copy("/bin/busybox", lab.path(name)).unwrap();
+    }
+    std::fs::create_dir(lab.path("tree")).unwrap();
+    for file in 0..200 {
+        lab.write(
+            &format!("tree/{file}"),
+            format!("{:63}\n", "text").repeat(64),
+        );
+    }
     assert!(!std::path::Path::new(PINS).exists());
     let base = ordinary_work(&mut worker, &lab);
     let unguarded = debugging(|line| results(Command::new(&line[0]).args(&line[1..])));
@@ -99,9 +123,9 @@ fn overhead() {
     }
 
     println!("\n| work | instructions without | with 1 domain | with 100 |\n|---|---|---|---|");
-    for (place, (kind, _)) in WORK.iter().enumerate() {
-        let [one, hundred] = [0, 1].map(|run: usize| loaded[run][place].against(base[place]));
-        println!("| {kind} | {:.0} | {one} | {hundred} |", base[place].0);
+    for (place, (kind, base)) in base.into_iter().enumerate() {
+        let [one, hundred] = [0, 1].map(|run: usize| loaded[run][place].1.against(base));
+        println!("| {kind} | {:.0} | {one} | {hundred} |", base.0);
     }
     for (place, kind) in ["GDB stepi", "GDB memory read"].into_iter().enumerate() {
         println!(
