@@ -67,6 +67,8 @@ fields! {
     SuperblockDevice = "super_block.s_dev",
     SuperblockMagic = "super_block.s_magic",
     SuperblockPrivate = "super_block.s_fs_info",
+    SuperblockUsers = "super_block.s_active",
+    SuperblockUserNamespace = "super_block.s_user_ns",
     SuperblockList = "super_block.s_list",
     ListPrevious = "list_head.prev",
     ProcInodePid = "proc_inode.pid",

@@ -1,4 +1,4 @@
-//! The maps. All are pinned, and every generation of the programs shares them.
+//! The maps. All but `LENT_COPIES` are pinned, and every generation of the programs shares them.
 
 // The attribute exports each map under its name.
 #![allow(unsafe_code)]
@@ -54,7 +54,8 @@ pub static REACHES: Cache<Reach, EntryKey, MOST_ENTRIES> = Cache::new();
 /// By its address, each open file whose signals a domain has arranged.
 #[btf_map]
 pub static SIGNAL_OWNERS: Table<u64, DomainId, 65_536> = Table::new();
-/// By address, non-zero for credentials that an overlay copied from its mounter's.
+/// Credentials that an overlay copied from its mounter's. The value repeats the address, as a
+/// full cache can give a slot to another key while it is being read.
 #[btf_map]
 pub static LENT_COPIES: Cache<u64, u64, 4096> = Cache::new();
 

@@ -31,7 +31,7 @@ pub fn note_copy(copy: Address, original: Address) {
         && Actor::current().is_some()
         && is_from_an_overlay(original)
     {
-        LENT_COPIES.put(&copy.0, &1);
+        LENT_COPIES.put(&copy.0, &copy.0);
     }
 }
 
@@ -48,7 +48,7 @@ pub fn forget(cred: Address) {
 fn is_from_an_overlay(cred: Address) -> bool {
     if LENT_COPIES
         .find(&cred.0)
-        .is_some_and(|mark| mark.get() != 0)
+        .is_some_and(|mark| mark.get() == cred.0)
     {
         return true;
     }
@@ -75,16 +75,32 @@ struct Search {
 impl Walk for Search {
     #[inline(always)]
     fn step(&mut self) -> bool {
-        if self.here.field::<u64>(Field::SuperblockMagic) == OVERLAY {
-            let settings: Settings = self.here.field::<Address>(Field::SuperblockPrivate).read();
-            if settings.iter().any(|word| *word == self.cred) {
-                self.found = 1;
-                return false;
-            }
+        if was_mounted_with(self.here, self.cred) {
+            self.found = 1;
+            return false;
         }
         let ring = offset(Field::SuperblockList);
-        let previous: Address = self.here.plus(ring).field(Field::ListPrevious);
-        self.here = previous.minus(ring);
-        !previous.is_null() && self.here != self.first
+        let link: Address = self.here.plus(ring).field(Field::ListPrevious);
+        let previous = link.minus(ring);
+        // One that has just been unmounted leads back to itself.
+        self.here = if previous == self.here {
+            self.first
+        } else {
+            previous
+        };
+        !link.is_null() && previous != self.first
     }
+}
+
+#[inline(always)]
+fn was_mounted_with(superblock: Address, cred: Address) -> bool {
+    if superblock.field::<u64>(Field::SuperblockMagic) != OVERLAY {
+        return false;
+    }
+    let settings: Settings = superblock.field::<Address>(Field::SuperblockPrivate).read();
+    let namespace: Address = superblock.field(Field::SuperblockUserNamespace);
+    // A dying overlay still points to credentials that it has freed, so its users are read last.
+    settings.iter().any(|word| *word == cred)
+        && namespace.field::<u32>(Field::UserNamespaceLevel) == 0
+        && superblock.field::<u32>(Field::SuperblockUsers) != 0
 }

@@ -26,6 +26,8 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("programs.bpf.o");
 const BPF_FILESYSTEM: &str = "/sys/fs/bpf";
 /// Hooks that older kernels lack because another hook does their work there.
 const OPTIONAL_HOOKS: [&str; 2] = ["file_ioctl_compat", "inode_set_acl"];
+/// Its marks hold only while the programs that keep it are attached.
+const UNSHARED_MAP: &str = "LENT_COPIES";
 
 /// Where the pinned map `name` is.
 pub(super) fn map_pin(name: &str) -> PathBuf {
@@ -199,7 +201,8 @@ fn pin((mut ebpf, loaded): (Ebpf, Vec<String>)) -> Result<()> {
     };
     create_private_dir(&maps)?;
     // The data sections, whose names start with a dot, belong to one generation.
-    for (name, map) in ebpf.maps().filter(|(name, _)| !name.starts_with('.')) {
+    let is_shared = |name: &str| !name.starts_with('.') && name != UNSHARED_MAP;
+    for (name, map) in ebpf.maps().filter(|(name, _)| is_shared(name)) {
         if !maps.join(name).exists() {
             map.pin(maps.join(name))?;
         }
