@@ -63,6 +63,13 @@ pub fn close_others_on_exec() -> io::Result<()> {
     checked(unsafe { libc::syscall(libc::SYS_close_range, first, u32::MAX, flags) })
 }
 
+/// Stops tracing `child`, which then gets `signal` unless that is 0. nix lacks real-time signals.
+pub fn detach(child: rustix::process::Pid, signal: i32) -> io::Result<()> {
+    let (child, signal) = (child.as_raw_pid(), libc::c_long::from(signal));
+    // SAFETY: this request takes two numbers, and touches no memory.
+    checked(unsafe { libc::ptrace(libc::PTRACE_DETACH, child, 0usize, signal) })
+}
+
 /// Makes the mount at `path`, and all beneath it, read-only in this mount namespace.
 pub fn make_mounts_read_only(path: &Path) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;

@@ -18,11 +18,13 @@ use rustix::process::{self as raw, WaitOptions, WaitStatus};
 
 use super::{ENTRANT, Orders, Report, exit_code, helper_command, json_line};
 use crate::process::{Handle, descendants};
-use crate::sys::SignalAim;
+use crate::sys::{self, SignalAim};
 
 /// Time for a debugger to take its breakpoints out and detach.
 const TERM_GRACE: Duration = Duration::from_secs(3);
 const KILL_ROUND: Duration = Duration::from_millis(10);
+/// Children that keep stopping or ending must not keep the keeper from its other duties.
+const REPORTS_A_TURN: usize = 64;
 
 /// Starts the backend, stays until it ends or `lifeline` closes, and returns its exit code.
 pub(super) fn run(
@@ -118,6 +120,7 @@ impl Keeper {
     fn was_told_to_end(&self) -> bool {
         let pending = std::iter::from_fn(|| self.signals.read_signal().ok().flatten());
         pending
+            .take(REPORTS_A_TURN)
             .filter(|signal| signal.ssi_signo == Signal::SIGTERM as u32)
             .count()
             > 0
@@ -125,7 +128,7 @@ impl Keeper {
 
     /// Collects the children that have ended, and says whether any is left.
     fn reap(&mut self) -> bool {
-        loop {
+        for _ in 0..REPORTS_A_TURN {
             match raw::wait(WaitOptions::NOHANG) {
                 Ok(Some((pid, status))) if status.stopped() => let_go(pid, status),
                 Ok(Some((pid, status))) if pid.as_raw_pid().cast_unsigned() == self.backend => {
@@ -137,6 +140,9 @@ impl Keeper {
                 Err(_) => return false,
             }
         }
+        // So that the next poll comes back at once.
+        let _ = nix::sys::signal::raise(Signal::SIGCHLD);
+        true
     }
 
     fn end_all(&mut self) {
@@ -159,11 +165,11 @@ impl Keeper {
 /// Only a child that has called PTRACE_TRACEME is seen to stop, and nobody would resume it.
 fn let_go(child: raw::Pid, stop: WaitStatus) {
     // Its exec raises SIGTRAP only because it is traced.
-    let signal = (stop.stopping_signal())
-        .and_then(|number| Signal::try_from(number).ok())
-        .filter(|signal| *signal != Signal::SIGTRAP);
+    let signal = stop
+        .stopping_signal()
+        .filter(|signal| *signal != libc::SIGTRAP);
     // It fails only for a child that has just been killed.
-    let _ = nix::sys::ptrace::detach(nix::unistd::Pid::from_raw(child.as_raw_pid()), signal);
+    let _ = sys::detach(child, signal.unwrap_or(0));
 }
 
 /// False where processes are left and every one refuses this user's signals.
