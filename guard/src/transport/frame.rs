@@ -45,6 +45,15 @@ impl Gather {
         }
     }
 
+    /// For a message of a stated `size`. Growing step by step would hold it more than once.
+    pub fn expecting(size: u64, limit: usize) -> Self {
+        let mut gather = Self::new(limit);
+        let size = usize::try_from(size).ok().filter(|size| *size <= limit);
+        // Without the room now, it is found as the pieces come.
+        let _ = gather.bytes.try_reserve_exact(size.unwrap_or(0));
+        gather
+    }
+
     pub fn push(&mut self, piece: &[u8]) {
         if self.overflow.is_none() && piece.len() <= self.limit - self.bytes.len() {
             return self.bytes.extend_from_slice(piece);

@@ -2,6 +2,7 @@
 //!
 //! A request is sent at most once: a connection that fails may have delivered it.
 
+use std::collections::VecDeque;
 use std::path::Path;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex};
@@ -14,6 +15,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use http_body_util::Full;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use nix::sys::resource::{Resource, getrlimit};
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -24,7 +26,8 @@ use crate::sync::lock;
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// Node and uvicorn close an idle connection after 5 s. A request sent just then would be lost.
 const LONGEST_IDLE: Duration = Duration::from_secs(4);
-const MAX_IDLE: usize = 128;
+/// Idle connections hold at most one in so many of the descriptors that the guard may open.
+const IDLE_SHARE: u64 = 8;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -45,7 +48,7 @@ pub struct Remote {
     target: Mutex<Uri>,
     headers: HeaderMap,
     tls: Option<(TlsConnector, ServerName<'static>)>,
-    idle: Mutex<Vec<(Connection, Instant)>>,
+    idle: Mutex<VecDeque<(Connection, Instant)>>,
 }
 
 impl Remote {
@@ -198,7 +201,7 @@ impl Remote {
 
     fn reuse(&self) -> Option<Connection> {
         let mut idle = lock(&self.idle);
-        while let Some((mut connection, since)) = idle.pop() {
+        while let Some((mut connection, since)) = idle.pop_back() {
             // This notices a server that has closed the connection.
             connection.poll(&mut Context::from_waker(Waker::noop()));
             if since.elapsed() < LONGEST_IDLE
@@ -212,15 +215,12 @@ impl Remote {
     }
 
     pub(super) fn keep(&self, connection: Connection) {
-        let mut idle = lock(&self.idle);
-        if idle
-            .first()
-            .is_some_and(|(_, since)| since.elapsed() >= LONGEST_IDLE)
-            || idle.len() >= MAX_IDLE
-        {
-            idle.remove(0);
+        let (mut idle, now) = (lock(&self.idle), Instant::now());
+        let is_stale = |(_, since): &(Connection, Instant)| now - *since >= LONGEST_IDLE;
+        while idle.front().is_some_and(is_stale) || idle.len() as u64 > connection.most_idle {
+            idle.pop_front();
         }
-        idle.push((connection, Instant::now()));
+        idle.push_back((connection, now));
     }
 
     async fn connect(&self) -> Result<Connection, Failure> {
@@ -238,7 +238,12 @@ impl Remote {
             stream.map_err(|cause| Failure::Unreachable(self.origin(), cause.to_string()))?;
         let (sender, driver) = http1::handshake(TokioIo::new(stream)).await?;
         let driver = Some(Box::pin(driver));
-        Ok(Connection { sender, driver })
+        let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft);
+        Ok(Connection {
+            sender,
+            driver,
+            most_idle: descriptors / IDLE_SHARE,
+        })
     }
 }
 
@@ -256,6 +261,8 @@ type Driver = http1::Connection<TokioIo<Box<dyn Stream>>, Full<Bytes>>;
 pub(super) struct Connection {
     sender: http1::SendRequest<Full<Bytes>>,
     driver: Option<Pin<Box<Driver>>>,
+    /// How many others may wait in the pool beside it.
+    most_idle: u64,
 }
 
 impl Connection {

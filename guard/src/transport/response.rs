@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, Uri};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 
 use super::remote::Connection;
 use super::sse::{Decoder, Received};
@@ -55,7 +55,7 @@ impl Response {
         if self.reader.is_none() {
             self.reader = Some(match self.is_stream() {
                 true => Reader::Events(Decoder::new(limit).into()),
-                false => Reader::Whole(Gather::new(limit)),
+                false => Reader::Whole(Gather::expecting(self.body.size_hint().lower(), limit)),
             });
         }
         loop {

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::{HeaderMap, Method, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
@@ -235,12 +236,20 @@ impl Front {
             }
             hyper::Result::Ok(false)
         };
-        match timeout(PATIENCE, reading).await {
-            Ok(Ok(true)) => {
-                // The grant may have been removed, or have expired, while the body came in.
-                self.access.check(head)?;
-                Ok(message.take().parse(Peer::Client))
+        let outcome = {
+            let mut reading = pin!(reading);
+            match reading.as_mut().now_or_never() {
+                Some(outcome) => Ok(outcome),
+                None => {
+                    let outcome = timeout(PATIENCE, reading).await;
+                    // The grant may have been removed, or have expired, while the body came in.
+                    self.access.check(head)?;
+                    outcome
+                }
             }
+        };
+        match outcome {
+            Ok(Ok(true)) => Ok(message.take().parse(Peer::Client)),
             Ok(Ok(false)) => {
                 // A client that is still writing would otherwise see a reset, not the refusal.
                 tokio::spawn(timeout(PARTING, discard(body)));

@@ -64,7 +64,7 @@ pub struct Session {
 #[derive(Default)]
 struct State {
     /// What the server chose in its answer to `initialize`.
-    revision: Option<String>,
+    revision: Option<Arc<str>>,
     /// How many requests the server has answered.
     answered: u64,
     /// By the id that the server sees.
@@ -178,7 +178,7 @@ impl Session {
         self.state().epitaph.is_some()
     }
 
-    pub fn revision(&self) -> Option<String> {
+    pub fn revision(&self) -> Option<Arc<str>> {
         self.state().revision.clone()
     }
 
