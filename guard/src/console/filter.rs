@@ -50,7 +50,7 @@ impl Filter {
     }
 }
 
-fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
+pub fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
     if let Ok(span) = humantime::parse_duration(text) {
         let then = audit::now().checked_sub(span);
         return Ok(then.unwrap_or(UNIX_EPOCH).max(UNIX_EPOCH));

@@ -11,7 +11,7 @@ mod top;
 mod totals;
 mod words;
 
-pub use filter::Filter;
+pub use filter::{Filter, parse_time};
 pub use overview::{Overview, guards_named, waiting_call, waiting_calls};
 pub use report::Report;
 pub use status::describe_status;

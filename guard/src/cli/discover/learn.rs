@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::draft::{Destination, Draft, argument_key};
 use crate::audit::{Call, CallKind, Decision, Event, KernelDenial, Reader, Record};
+use crate::console::parse_time;
 use crate::state::StateDir;
 use crate::text::tell;
 
@@ -26,11 +27,11 @@ const SECTIONS: [(CallKind, &str); 5] = [
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
     /// The domain whose runs to learn from [default: the one observed last]
-    #[arg(long)]
-    name: Option<String>,
-    /// Only runs that started this long ago at most, such as 2h
-    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
-    since: Option<Duration>,
+    #[arg(long, visible_alias = "name", value_name = "NAME")]
+    domain: Option<String>,
+    /// Only runs that started from then on: a span back from now, such as 2h, or a UTC time
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    since: Option<SystemTime>,
     #[command(flatten)]
     destination: Destination,
 }
@@ -57,9 +58,6 @@ struct Use {
 
 pub(super) fn run(arguments: &Arguments, state: &StateDir) -> anyhow::Result<ExitCode> {
     arguments.destination.check()?;
-    let earliest = arguments
-        .since
-        .and_then(|since| SystemTime::now().checked_sub(since));
     let mut domains = BTreeMap::<String, Observed>::new();
     let mut observers = HashSet::new();
     let mut last = None;
@@ -72,7 +70,7 @@ pub(super) fn run(arguments: &Arguments, state: &StateDir) -> anyhow::Result<Exi
             event,
             ..
         } = entry?.record;
-        if matches!(event, Event::Start { observe: true, .. }) && Some(time) >= earliest {
+        if matches!(event, Event::Start { observe: true, .. }) && Some(time) >= arguments.since {
             observers.insert(writer);
             let observed = domains.entry(domain.clone()).or_default();
             observed.name.clone_from(&domain);
@@ -91,7 +89,7 @@ pub(super) fn run(arguments: &Arguments, state: &StateDir) -> anyhow::Result<Exi
     if reader.unreadable() > 0 {
         tell("some lines of the log are damaged and were left out; see `guard log verify`");
     }
-    let name = arguments.name.as_ref().or(last.as_ref());
+    let name = arguments.domain.as_ref().or(last.as_ref());
     let observed = name.and_then(|name| domains.get(name)).with_context(|| {
         format!(
             "the log holds no such run (observed: {:?}); start one with `guard run --observe`",
