@@ -8,11 +8,13 @@ use anyhow::{Context, Result};
 use crate::apt::{self, Suite};
 use crate::shell::{Run, cache, cached, on_path};
 
-/// Our name for a kernel, its suite and its meta package. Builds vanish; meta packages stay.
-const SOURCES: [(&str, &str, &str); 3] = [
-    ("6.1", "bookworm", "linux-image-amd64"),
-    ("6.12", "trixie", "linux-image-amd64"),
-    ("newest", "trixie-backports", "linux-image-amd64"),
+/// Builds vanish from a suite; this stays.
+const META_PACKAGE: &str = "linux-image-amd64";
+/// Our name for a kernel, and its suite.
+const SOURCES: [(&str, &str); 3] = [
+    ("6.1", "bookworm"),
+    ("6.12", "trixie"),
+    ("newest", "trixie-backports"),
 ];
 
 pub fn names() -> Vec<String> {
@@ -27,16 +29,16 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn fetch(name: &str) -> Result<Self> {
-        let (_, suite, meta) = SOURCES
+        let (_, suite) = SOURCES
             .into_iter()
             .find(|(known, ..)| *known == name)
             .with_context(|| format!("no kernel {name:?}; choose from {:?}", names()))?;
         let root = cache("kernels")?.join(name);
-        cached(&root, &format!("{suite} {meta}"), || {
+        cached(&root, &format!("{suite} {META_PACKAGE}"), || {
             eprintln!("xtask: fetching the kernel of {suite}");
             apt::install(&["kmod", "debian-archive-keyring"])?;
             let suite = Suite::open(suite)?;
-            suite.unpack(&kernel_packages(&suite, meta)?, &root)?;
+            suite.unpack(&kernel_packages(&suite)?, &root)?;
             if !root.join("lib").exists() {
                 std::os::unix::fs::symlink("usr/lib", root.join("lib"))?;
             }
@@ -81,11 +83,11 @@ impl Kernel {
 }
 
 /// The versioned packages behind `meta`: one for older kernels, three for newer ones.
-fn kernel_packages(suite: &Suite, meta: &str) -> Result<Vec<String>> {
+fn kernel_packages(suite: &Suite) -> Result<Vec<String>> {
     let is_kernel = |name: &String| {
         name.starts_with("linux-") && name.contains('.') && name.ends_with("-amd64")
     };
-    let mut packages = suite.dependencies(meta)?;
+    let mut packages = suite.dependencies(META_PACKAGE)?;
     packages.retain(is_kernel);
     for image in packages.clone() {
         packages.extend(suite.dependencies(&image)?.into_iter().filter(is_kernel));

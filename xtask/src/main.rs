@@ -19,7 +19,7 @@ use anyhow::{Result, bail};
 
 const USAGE: &str = "usage: cargo xtask TASK
   demo [--vm]               a real GDB server behind the guard; with --vm, on the ebpf tier
-  test                      every test, those in the guests included
+  test                      the tests, those in the guests included, but for `vm all scale::` and `load`
   vm [KERNEL [FILTER...]]   only the guests' tests; KERNEL is 6.1, 6.12, newest or all
   guest KERNEL SCRIPT       run shell lines in a guest, with the test programs in ./bin
   bench-kernel              what the eBPF programs cost, counted in a guest

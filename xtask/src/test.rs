@@ -13,7 +13,7 @@ use crate::{apt, kernels, tools};
 /// Debian's own container runtime, unpacked only: the host may have another installed.
 const DOCKER: [&str; 4] = ["docker.io", "containerd", "runc", "tini"];
 
-/// Slow tests of what lies above the hooks. When all the kernels run, each has one home.
+/// Slow tests of what lies above the hooks. In the whole run, each has one home.
 const ON_ONE_KERNEL: [(&str, &str); 4] = [
     ("containers::", "6.1"),
     ("package::", "6.12"),
@@ -21,7 +21,7 @@ const ON_ONE_KERNEL: [(&str, &str); 4] = [
     ("kernel::", "newest"),
 ];
 
-/// Takes minutes on each kernel under emulation, so it runs only when one kernel is named.
+/// Takes minutes on each kernel under emulation, so the whole run leaves it out.
 const ONLY_BY_NAME: &str = "scale::";
 
 pub fn everything() -> Result<()> {
@@ -47,7 +47,9 @@ pub fn in_guests(kernels: &[String], filters: &[String]) -> Result<()> {
     );
     let script = |skips: &str| {
         format!(
-            "{preamble}bin/deps/vm --test-threads=1 {skips} {filters} || failed=1\n\
+            "{preamble}{{ bin/deps/vm --list {filters}; bin/deps/operator --list --ignored {filters}; }} \
+                 | grep -q ': test$' || {{ echo 'no test has such a name'; exit 1; }}\n\
+             bin/deps/vm --test-threads=1 {skips} {filters} || failed=1\n\
              bin/deps/operator --test-threads=1 --ignored {skips} {filters}\n\
              test -z \"$failed\"\n"
         )
@@ -62,6 +64,7 @@ pub fn in_guests(kernels: &[String], filters: &[String]) -> Result<()> {
         let run = |kernel: &str| {
             let elsewhere = ON_ONE_KERNEL.iter().filter(|(_, home)| *home != kernel);
             let skipped = elsewhere.map(|(tests, _)| *tests).chain([ONLY_BY_NAME]);
+            let skipped = skipped.filter(|_| filters.is_empty());
             let skips: Vec<_> = skipped.map(|tests| format!("--skip {tests}")).collect();
             let mut output = Vec::new();
             let verdict = vm::run(kernel, &script(&skips.join(" ")), &mut output);
