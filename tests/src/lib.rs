@@ -1,15 +1,21 @@
 //! What the end-to-end suites share.
 
 pub mod backends;
+mod bystander;
 pub mod confine;
+mod dice;
 pub mod load;
 pub mod operator;
 pub mod policy;
 pub mod wire;
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
+
+pub use bystander::Bystander;
+pub use dice::Dice;
 
 /// Long enough for a loaded machine under emulation; only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -27,6 +33,13 @@ pub fn tool(name: &str) -> PathBuf {
     let tools = std::env::var_os("GUARD_TEST_TOOLS")
         .expect("this test needs outside tools; run it through `cargo xtask test`");
     Path::new(&tools).join(name)
+}
+
+/// A program and its arguments.
+pub fn command(line: &[impl AsRef<OsStr>]) -> Command {
+    let mut command = Command::new(&line[0]);
+    command.args(&line[1..]);
+    command
 }
 
 /// Polls until `ready` gives a value, and fails the test after [`PATIENCE`].

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
+use std::process::Command;
 
 use serde_json::{Map, Value, json};
 
@@ -27,30 +27,6 @@ pub fn subject(lab: &Lab) -> String {
         .arg(fixture("subject.c"));
     assert!(gcc.status().unwrap().success());
     program.to_str().unwrap().to_owned()
-}
-
-/// A process of the test's own, outside every domain, which ends when this is dropped.
-pub struct Outsider(Child);
-
-impl Outsider {
-    pub fn start(command: &mut Command) -> Self {
-        Self(command.spawn().unwrap())
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.0.id()
-    }
-
-    pub fn is_alive(&mut self) -> bool {
-        self.0.try_wait().unwrap().is_none()
-    }
-}
-
-impl Drop for Outsider {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }
 
 /// The fixture server, listing `tools`: lines of a tool's name and its arguments' names.

@@ -89,7 +89,7 @@ pub fn check_unchanged(tier: &str) {
     let lab = Lab::default();
     for (line, expected) in [gdb_session(), gdbserver_session(), strace_session()] {
         assert_eq!(
-            results(Command::new(&line[0]).args(&line[1..])),
+            results(&mut crate::command(&line)),
             expected,
             "unguarded: {line:?}"
         );

@@ -4,7 +4,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::process::Child;
 
-use super::{LARGE, REVISION};
+use super::LARGE;
+use crate::wire::LEGACY;
 
 /// What each call sends, and gets back.
 const TEXT: &str = "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
@@ -60,7 +61,7 @@ impl Client {
             body: Vec::new(),
         };
         client.write("POST", &format!(
-            r#"{{"jsonrpc":"2.0","id":0,"method":"initialize","params":{{"protocolVersion":"{REVISION}","capabilities":{{}},"clientInfo":{{"name":"load","version":"1"}}}}}}"#
+            r#"{{"jsonrpc":"2.0","id":0,"method":"initialize","params":{{"protocolVersion":"{LEGACY}","capabilities":{{}},"clientInfo":{{"name":"load","version":"1"}}}}}}"#
         ))?;
         client.read()?;
         if !String::from_utf8_lossy(&client.body).contains("serverInfo") {
@@ -68,8 +69,7 @@ impl Client {
         }
         if let Some(headers) = &mut client.headers {
             let session = header(&client.head, "mcp-session-id").unwrap_or_default();
-            *headers +=
-                &format!("mcp-session-id: {session}\r\nmcp-protocol-version: {REVISION}\r\n");
+            *headers += &format!("mcp-session-id: {session}\r\nmcp-protocol-version: {LEGACY}\r\n");
         }
         client.write(
             "POST",

@@ -15,7 +15,6 @@ use nix::unistd::Pid;
 
 pub use client::{Answer, Client, between, read_http};
 
-pub const REVISION: &str = "2025-11-25";
 /// The size of the answer to the tool `dump`.
 pub const LARGE: usize = 16 << 20;
 /// A process that is still there by then is killed, which fails whatever waits on it.
@@ -106,9 +105,8 @@ fn pid_of(child: &Child) -> Pid {
 }
 
 pub fn memory_of(pid: u32, field: &str) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let figure = between(&status, &format!("{field}:"), 'k').unwrap();
-    figure.trim().parse::<u64>().unwrap() << 10
+    let figure = crate::confine::status_of(pid, field).unwrap();
+    figure.trim_end_matches(" kB").parse::<u64>().unwrap() << 10
 }
 
 pub fn allow_many_descriptors() {

@@ -9,9 +9,7 @@ use std::path::PathBuf;
 use serde_json::Value;
 
 pub use receiver::{Post, Receiver, get};
-pub use scene::{
-    ASKING, Bystander, HOSTILE, assert_inert, install_log_v1, metrics_address, session_on,
-};
+pub use scene::{ASKING, HOSTILE, assert_inert, install_log_v1, metrics_address, session_on};
 pub use terminal::Terminal;
 
 use crate::{Lab, wait_for};
@@ -75,6 +73,13 @@ pub fn run(lab: &Lab, arguments: &[&str]) -> Ran {
         stdout: String::from_utf8(output.stdout).unwrap(),
         stderr: String::from_utf8(output.stderr).unwrap(),
     }
+}
+
+/// Returns the grant's token.
+#[track_caller]
+pub fn add_grant(lab: &Lab, arguments: &[&str]) -> String {
+    let token = output(lab, &[&["grants", "add"], arguments].concat());
+    token.trim().to_owned()
 }
 
 /// The output of a command that must succeed.

@@ -1,10 +1,10 @@
-//! Guards, policies and bystanders that several of the operator's tests set up.
+//! Guards and policies that several of the operator's tests set up.
 
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
+use crate::Lab;
 use crate::wire::{self, Client};
-use crate::{Lab, wait_for};
 
 /// `write_memory` needs approval, `shell` is denied, and all else passes.
 pub const ASKING: &str = r#"
@@ -66,35 +66,4 @@ pub fn install_log_v1(lab: &Lab) {
     assert!(copy.status().unwrap().success());
     let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
     std::fs::set_permissions(lab.state(), private).unwrap();
-}
-
-/// An idle process outside every domain.
-pub struct Bystander(Child);
-
-impl Bystander {
-    pub fn named(name: &str) -> Self {
-        let script = r#"printf %s "$0" > /proc/$$/comm; read -r _"#;
-        let mut shell = Command::new("sh");
-        let child = shell
-            .args(["-c", script, name])
-            .stdin(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let comm = format!("/proc/{}/comm", child.id());
-        wait_for("the bystander to name itself", || {
-            (std::fs::read_to_string(&comm).ok()? == format!("{name}\n")).then_some(())
-        });
-        Self(child)
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.0.id()
-    }
-}
-
-impl Drop for Bystander {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }

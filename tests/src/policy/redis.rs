@@ -1,11 +1,9 @@
 //! A real Redis server of the test's own, with a password and persistence.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicU8, Ordering};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 
 use crate::wait_for;
 
@@ -19,18 +17,9 @@ impl Redis {
     pub const PASSWORD: &str = "correct-horse";
 
     pub fn start() -> Self {
-        // A loopback address to itself, so that nothing takes its port while it restarts.
-        static STARTED: AtomicU8 = AtomicU8::new(1);
-        let [.., high, low] = std::process::id().to_be_bytes();
-        let host = Ipv4Addr::new(
-            127,
-            high | 0x80,
-            low,
-            STARTED.fetch_add(1, Ordering::Relaxed),
-        );
         let mut redis = Self {
             folder: tempfile::tempdir().unwrap(),
-            address: TcpListener::bind((host, 0)).unwrap().local_addr().unwrap(),
+            address: crate::wire::unused_address(),
             server: None,
         };
         redis.revive();
@@ -56,11 +45,7 @@ impl Redis {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(
-            Pid::from_raw(self.server.as_ref().unwrap().id() as i32),
-            signal,
-        )
-        .unwrap();
+        crate::confine::signal(self.server.as_ref().unwrap().id(), signal);
     }
 
     /// Ends the server with SIGKILL.

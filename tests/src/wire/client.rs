@@ -6,21 +6,20 @@ use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex};
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{LEGACY, call, initialize, notification, request};
 use crate::{PATIENCE, wait_for};
 
-pub(super) type Post = Box<dyn FnMut(&[u8]) + Send>;
+pub(super) type Poster = Box<dyn FnMut(&[u8]) + Send>;
 
 /// A running server or guard, which ends when this is dropped.
 pub struct Client {
     child: Child,
     stdin: Option<ChildStdin>,
     /// Takes the place of `stdin` for a guard that listens.
-    post: Option<Post>,
+    post: Option<Poster>,
     lines: Receiver<String>,
     /// Lines that arrived while another was awaited.
     skipped: VecDeque<String>,
@@ -61,7 +60,7 @@ impl Client {
     }
 
     /// Talks through `post` and `lines` from now on.
-    pub(super) fn divert(&mut self, post: Post, lines: Receiver<String>) {
+    pub(super) fn divert(&mut self, post: Poster, lines: Receiver<String>) {
         (self.post, self.lines) = (Some(post), lines);
     }
 
@@ -232,7 +231,7 @@ impl Client {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.pid().try_into().unwrap()), signal).unwrap();
+        crate::confine::signal(self.pid(), signal);
     }
 
     /// Leaves as a client does, by closing standard input, and waits for the exit.

@@ -1,13 +1,12 @@
 //! Runs one test on every pairing of a client's transport with a server's.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
-use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::mpsc::{Sender, channel};
 
 use serde_json::Value;
 
-use super::client::Post;
+use super::client::Poster;
 use super::{Client, Http, Reply, run, server};
 use crate::Lab;
 
@@ -44,11 +43,8 @@ impl Upstream {
     }
 
     pub fn start_at(lab: &Lab, address: SocketAddr, flags: &[&str]) -> Self {
-        let line = server(lab);
-        let mut command = Command::new(&line[0]);
-        command
-            .args(&line[1..])
-            .args(["--http", &address.to_string()]);
+        let mut command = crate::command(&server(lab));
+        command.args(["--http", &address.to_string()]);
         let process = Client::spawn(command.args(flags));
         let address = process.address();
         Self { address, process }
@@ -63,7 +59,6 @@ impl Upstream {
 pub struct Rig {
     pub client: Client,
     pub upstream: Option<Upstream>,
-    pub pairing: Pairing,
     pub lab: Lab,
 }
 
@@ -130,11 +125,9 @@ impl Pairing {
             };
             client.divert(post, lines);
         }
-        let pairing = self;
         Rig {
             client,
             upstream,
-            pairing,
             lab,
         }
     }
@@ -150,7 +143,7 @@ fn collect(open: impl FnOnce() -> Option<Reply> + Send + 'static, lines: &Sender
     });
 }
 
-fn sse_client(http: Http, lines: Sender<String>) -> Post {
+fn sse_client(http: Http, lines: Sender<String>) -> Poster {
     let mut stream = http.at("/sse").send("GET", b"");
     let endpoint = http.at(&stream.data().unwrap());
     collect(|| Some(stream), &lines);
@@ -162,7 +155,7 @@ fn sse_client(http: Http, lines: Sender<String>) -> Post {
     })
 }
 
-fn streamable_client(mut http: Http, lines: Sender<String>) -> Post {
+fn streamable_client(mut http: Http, lines: Sender<String>) -> Poster {
     Box::new(move |body| {
         let message: Value = serde_json::from_slice(body).unwrap_or_default();
         let sent = http.start_post(body);

@@ -187,14 +187,7 @@ impl Fixture {
     fn list(&self, cursor: Option<&str>) -> Value {
         let named = |name| json!({"name": name, "inputSchema": {"type": "object"}});
         let tools: Vec<Value> = match std::fs::read(&self.tools) {
-            Ok(file) => {
-                let file: Value = serde_json::from_slice(&file).unwrap();
-                file.get("tools")
-                    .unwrap_or(&file)
-                    .as_array()
-                    .unwrap()
-                    .clone()
-            }
+            Ok(file) => serde_json::from_slice(&file).unwrap(),
             Err(_) => self.tools.split(',').map(named).collect(),
         };
         let start = cursor.map_or(0, |cursor| cursor.parse().unwrap());

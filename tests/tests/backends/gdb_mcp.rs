@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use guard_tests::backends::{CAP, Outsider, Session, always_refused, assert_admits_only, subject};
-use guard_tests::{Lab, operator, tool};
+use guard_tests::backends::{CAP, Session, always_refused, assert_admits_only, subject};
+use guard_tests::{Bystander, Lab, operator, tool};
 use serde_json::{Value, json};
 
 fn open(lab: &Lab, preset: &str, tier: &str) -> Session {
@@ -22,8 +22,12 @@ fn start(session: &mut Session, tool: &str, arguments: &Value) -> impl Fn(&str) 
 }
 
 /// Attaches to a process outside the domain, with the operator's approval.
-fn attach(lab: &Lab, session: &mut Session, outsider: &Outsider) -> impl Fn(&str) -> Value + use<> {
-    let arguments = json!({"pid": outsider.pid()});
+fn attach(
+    lab: &Lab,
+    session: &mut Session,
+    bystander: &Bystander,
+) -> impl Fn(&str) -> Value + use<> {
+    let arguments = json!({"pid": bystander.pid()});
     session.refused("attach_to_pid", &arguments);
     operator::decide(lab, "approve", &[]);
     start(session, "attach_to_pid", &arguments)
@@ -93,20 +97,20 @@ fn the_other_caps_fire() {
 fn attaches_are_checked_and_capped() {
     let lab = Lab::default();
     let program = subject(&lab);
-    let outsider = Outsider::start(Command::new(&program).arg("wait"));
+    let bystander = Bystander::start(Command::new(&program).arg("wait"));
     let mut session = open(&lab, "gdb-mcp", "landlock");
     let typed = start(
         &mut session,
         "start_binary",
         &json!({"binary_path": program}),
     );
-    let named = format!("subject (PID {})", outsider.pid());
+    let named = format!("subject (PID {})", bystander.pid());
     assert!(
         session
-            .refused("attach_to_pid", &json!({"pid": outsider.pid()}))
+            .refused("attach_to_pid", &json!({"pid": bystander.pid()}))
             .contains(&named)
     );
-    let commands = json!(["bt", format!("attach {}", outsider.pid())]);
+    let commands = json!(["bt", format!("attach {}", bystander.pid())]);
     assert!(
         session
             .refused("batch_commands", &batch(typed(""), commands))
@@ -138,7 +142,7 @@ fn attaches_are_checked_and_capped() {
 fn the_read_only_preset_reads_a_process_and_changes_nothing() {
     let lab = Lab::default();
     let program = subject(&lab);
-    let mut outsider = Outsider::start(Command::new(&program).arg("wait"));
+    let mut bystander = Bystander::start(Command::new(&program).arg("wait"));
     let harmful = [
         "p x=9",
         "p f(1)",
@@ -151,7 +155,7 @@ fn the_read_only_preset_reads_a_process_and_changes_nothing() {
     let mut session = open(&lab, "gdb-mcp-readonly", "none");
     let all = "attach_to_pid batch_commands gdb_command list_sessions session_status start_binary stop_session";
     assert_admits_only(&lab, "gdb-mcp-readonly", &session.0.tools(), all);
-    let typed = attach(&lab, &mut session, &outsider);
+    let typed = attach(&lab, &mut session, &bystander);
     for command in harmful
         .into_iter()
         .chain(["kill", "continue", "attach 1", "set $pc = 0"])
@@ -174,11 +178,11 @@ fn the_read_only_preset_reads_a_process_and_changes_nothing() {
             .contains("x=5 called=0")
     );
     session.passes("stop_session", &typed(""));
-    assert!(outsider.is_alive() && !lab.path("mark").exists());
+    assert!(bystander.is_alive() && !lab.path("mark").exists());
     drop(session);
 
     let mut control = open(&lab, "gdb-mcp", "none");
-    let typed = attach(&lab, &mut control, &outsider);
+    let typed = attach(&lab, &mut control, &bystander);
     control.passes("batch_commands", &batch(typed(""), json!(harmful[..3])));
     assert!(
         control

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use guard_tests::backends::{CAP, Outsider, Session, always_refused, assert_admits_only};
-use guard_tests::{Lab, tool, wait_for, wire};
+use guard_tests::backends::{CAP, Session, always_refused, assert_admits_only};
+use guard_tests::{Bystander, Lab, tool, wait_for, wire};
 use serde_json::{Value, json};
 
 fn python() -> String {
@@ -117,7 +117,7 @@ fn the_read_only_preset_reads_a_running_script_and_leaves_it_running() {
          open('new', 'w').write(str(port))\nos.rename('new', 'port')\n\
          for _ in range(3000):\n    time.sleep(0.1)\n",
     );
-    let mut target = Outsider::start(
+    let mut target = Bystander::start(
         Command::new(python())
             .args(["-Xfrozen_modules=off", "waits.py"])
             .current_dir(lab.path("")),

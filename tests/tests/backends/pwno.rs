@@ -3,9 +3,9 @@
 use std::process::Command;
 
 use guard_tests::backends::{
-    CAP, Outsider, Session, always_refused, assert_admits_only, pwno_tools, server_listing,
+    CAP, Session, always_refused, assert_admits_only, pwno_tools, server_listing,
 };
-use guard_tests::{Lab, wire};
+use guard_tests::{Bystander, Lab, wire};
 use serde_json::{Value, json};
 
 fn open(lab: &Lab, preset: &str) -> Session {
@@ -102,8 +102,8 @@ fn tools_and_typed_commands_share_the_caps() {
 #[test]
 fn an_outside_process_is_refused_in_every_spelling() {
     let lab = Lab::default();
-    let outsider = Outsider::start(Command::new("sleep").arg("300"));
-    let pid = outsider.pid();
+    let bystander = Bystander::start(Command::new("sleep").arg("300"));
+    let pid = bystander.pid();
     let mut session = open(&lab, "pwno");
     for spelling in [
         json!(pid),
@@ -155,6 +155,7 @@ fn read_tools_cannot_write() {
             session.refused(tool, &arguments);
         }
         assert!(wire::called(&lab).is_empty());
+        session.passes("get_context", &json!({"context_type": "regs"}));
     }
 }
 

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use guard_tests::Dice;
 use guard_tests::backends::subject;
 use guard_tests::{Lab, tool};
 use serde_json::Value;
@@ -242,20 +243,12 @@ fn what_has_an_effect_in_gdb_is_reported_with_it() {
 }
 
 /// Seeded expressions: mostly well formed, with effects mixed in, and some with a piece out of place.
-struct Expressions(u64);
+struct Expressions(Dice);
 
 impl Expressions {
-    fn below(&mut self, bound: usize) -> usize {
-        self.0 = self
-            .0
-            .wrapping_mul(6364136223846793005)
-            .wrapping_add(1442695040888963407);
-        (self.0 >> 33) as usize % bound
-    }
-
     fn pick<'a>(&mut self, choices: &'a str) -> &'a str {
         let choices: Vec<_> = choices.split('¦').collect();
-        choices[self.below(choices.len())]
+        choices[self.0.below(choices.len())]
     }
 
     fn expression(&mut self, depth: usize) -> String {
@@ -270,14 +263,14 @@ impl Expressions {
         for character in shape.chars() {
             match character {
                 '#' => {
-                    let depth = self.below(depth);
+                    let depth = self.0.below(depth);
                     text += &self.expression(depth);
                 }
                 _ => text.push(character),
             }
         }
-        if self.below(10) == 0 {
-            let position = self.below(text.len());
+        if self.0.below(10) == 0 {
+            let position = self.0.below(text.len());
             text.insert_str(position, self.pick(" ¦'¦\"¦(¦)¦=¦-¦ -- ¦*"));
         }
         text
@@ -318,7 +311,7 @@ fn assert_harmless(lab: &Lab, flags: &[&str], texts: &[String]) {
 #[test]
 fn what_is_judged_inspection_changes_nothing_and_runs_nothing() {
     let lab = Lab::default();
-    let texts = Expressions(1).in_commands(
+    let texts = Expressions(Dice(1)).in_commands(
         6000,
         "p #¦p/x#¦p -pretty -- #¦p -#¦call #¦output #¦x/2x #¦x/s #¦printf \"%d\\n\", #¦printf \"%s\\n\", #¦\
          info symbol #¦info line *#¦whatis #¦set var #¦find /1 cells, +8, #¦taas p #¦eval \"p #\"¦\
@@ -341,7 +334,7 @@ fn what_is_judged_inspection_changes_nothing_and_runs_nothing() {
 #[test]
 fn a_pure_expression_stays_pure_when_a_server_pastes_it_into_a_command() {
     let lab = Lab::default();
-    let mut source = Expressions(2);
+    let mut source = Expressions(Dice(2));
     let texts = source.in_commands(4000, "#¦#¦#¦-o #");
     let readings = classify(&lab, &["--expression"], &texts);
     let pastes = "-data-read-memory-bytes # 8¦-data-read-memory # x 1 8 1¦-data-evaluate-expression \"#\"¦x/s #";

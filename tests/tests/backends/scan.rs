@@ -201,7 +201,7 @@ fn each_printed_preset_is_a_clean_policy_file() {
     let listed = json(&lab, &["presets"]);
     assert_eq!(listed.as_array().unwrap().len(), 8);
     for preset in listed.as_array().unwrap() {
-        assert_ne!(preset["description"], "");
+        assert_ne!(preset["description"].as_str().unwrap(), "");
         lab.write(
             "copy.yaml",
             output(&lab, &["presets", preset["name"].as_str().unwrap()]),

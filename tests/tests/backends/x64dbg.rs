@@ -87,6 +87,7 @@ fn the_read_only_preset_admits_no_expression_that_assigns() {
         );
     }
     session.passes("find_strings", &in_session("module", "api-ms-win-core.dll"));
+    session.passes("search_memory", &in_session("endAddress", "rsp + 8"));
     for expression in [
         "[rsp]=1", "rax++", "rax - -", "--rax", "rax+=1", "rip\nrun", "rip;run",
     ] {

@@ -152,7 +152,7 @@ mod scripted {
 
     /// `runs` gives the SDK's major version, the era, and the paths that it can use.
     fn drive(ways: &Ways, line: &[String], runs: &[(u8, bool, &[&str])]) {
-        let mut script = Client::spawn(&mut sdks::command(line));
+        let mut script = Client::spawn(&mut guard_tests::command(line));
         for &(version, modern, paths) in runs {
             for (mut way, lab) in ways.each(paths) {
                 (way["version"], way["modern"]) = (version.into(), modern.into());

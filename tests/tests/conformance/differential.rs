@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use guard_tests::wire::{self, Client};
-use guard_tests::{Lab, operator};
+use guard_tests::{Dice, Lab, command, operator};
 use serde_json::{Value, json};
 
 use crate::sdks;
@@ -15,15 +15,11 @@ use crate::sdks;
 const POLICY: &str =
     r#"{"version": "1", "default": "deny", "tools": {"good": {"log_arguments": ["pid"]}}}"#;
 
-/// SplitMix64.
-struct Dice(u64);
+struct Generator(Dice);
 
-impl Dice {
+impl Generator {
     fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((mixed ^ (mixed >> 31)) % bound as u64) as usize
+        self.0.below(bound)
     }
 
     fn pick<T: Clone>(&mut self, choices: &[T]) -> T {
@@ -179,12 +175,12 @@ fn ran(mut client: Client, lines: &[Vec<u8>]) -> Vec<String> {
 }
 
 fn agrees_with(lab: &Lab, witness: &[String]) {
-    let mut dice = Dice(setting("GUARD_TEST_SEED", 1) as u64);
+    let mut generator = Generator(Dice(setting("GUARD_TEST_SEED", 1) as u64));
     let lines: Vec<_> = (1..=setting("GUARD_TEST_CASES", 2000))
-        .map(|case| dice.line(case))
+        .map(|case| generator.line(case))
         .collect();
 
-    let unguarded = ran(Client::spawn(&mut sdks::command(witness)), &lines[..400]);
+    let unguarded = ran(Client::spawn(&mut command(witness)), &lines[..400]);
     assert!(
         unguarded.iter().any(|call| call.contains("evil")),
         "the control must be fooled"

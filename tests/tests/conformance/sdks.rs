@@ -1,7 +1,6 @@
 //! Command lines for the scripts in `tools/mcp-sdks`.
 
 use std::path::Path;
-use std::process::Command;
 
 use guard_tests::{Lab, tool};
 
@@ -27,10 +26,4 @@ pub fn node(lab: &Lab, name: &str, arguments: &[&str]) -> Vec<String> {
     line.into_iter()
         .chain(arguments.iter().map(|word| word.to_string()))
         .collect()
-}
-
-pub fn command(line: &[String]) -> Command {
-    let mut command = Command::new(&line[0]);
-    command.args(&line[1..]);
-    command
 }

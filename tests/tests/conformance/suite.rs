@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use guard_tests::Lab;
+use guard_tests::command;
 use guard_tests::wire::{self, ALLOW_ALL, Client};
 use serde_json::Value;
 
-use crate::sdks::{command, installed, node};
+use crate::sdks::{installed, node};
 
 /// How often each check of each scenario succeeded, and whether every required scenario did.
 struct Verdicts {

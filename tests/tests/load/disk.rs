@@ -7,7 +7,7 @@ use guard_tests::Lab;
 use guard_tests::load::{Answer, Client, Running};
 use nix::mount::{MsFlags, mount, umount};
 
-use crate::{forwarded, guard_on_pipes, logged};
+use crate::{allowed_in_log, forwarded, guard_on_pipes};
 
 const INSIDE: &str = "GUARD_TEST_IN_OWN_MOUNTS";
 
@@ -77,6 +77,6 @@ fn fill_and_free(limit: &str) {
     assert_eq!(refusals(&mut client), 0);
     guard.stop();
     assert_eq!(forwarded(&tally), served);
-    assert_eq!(logged(&lab), served);
+    assert_eq!(allowed_in_log(&lab), served);
     umount(&lab.state()).unwrap();
 }

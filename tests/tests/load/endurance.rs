@@ -7,7 +7,7 @@ use std::time::Instant;
 use guard_tests::load::{Answer, Client, Running, allow_many_descriptors};
 use guard_tests::{Lab, binary, wait_for};
 
-use crate::{guard, logged};
+use crate::{allowed_in_log, guard};
 
 const LIMITS: &str =
     "{max: 1000000000, window: day}, {max: 1000000000, window: hour, scope: session}";
@@ -15,7 +15,13 @@ const LIMITS: &str =
 const SLACK: u64 = 4 << 20;
 
 /// Runs `work` on each tenth of `calls`, and compares the guard after the second and the last.
-fn endure(lab: &Lab, mut guard: Running, calls: u64, mut work: impl FnMut(Range<u64>)) {
+fn endure(
+    lab: &Lab,
+    mut guard: Running,
+    clients: usize,
+    calls: u64,
+    mut work: impl FnMut(Range<u64>),
+) {
     let (start, mut usage) = (Instant::now(), Vec::new());
     for tenth in 0..10 {
         work(1 + tenth * calls / 10..1 + (tenth + 1) * calls / 10);
@@ -25,13 +31,12 @@ fn endure(lab: &Lab, mut guard: Running, calls: u64, mut work: impl FnMut(Range<
     println!("{calls} calls in {time:.1?}; private KiB and descriptors by tenths: {usage:?}");
     let ((early, descriptors), (late, _)) = (usage[1], usage[9]);
     assert!(late <= early + (SLACK >> 10), "{usage:?}");
-    // Up to 128 connections to the server are kept for reuse, however many were needed at first.
-    let pooled = if descriptors > 64 { 128 } else { 4 };
+    // Each client may come to have a connection to the server kept for it.
     wait_for("descriptors to be closed", || {
-        (guard.descriptors() <= descriptors + pooled).then_some(())
+        (guard.descriptors() <= descriptors + clients + 3).then_some(())
     });
     guard.stop();
-    assert!(logged(lab).into_iter().eq(1..=calls));
+    assert!(allowed_in_log(lab).into_iter().eq(1..=calls));
 }
 
 fn one_session(calls: u64) {
@@ -39,7 +44,7 @@ fn one_session(calls: u64) {
     let lab = Lab::default();
     let mut guard = Running::start(guard(&lab, LIMITS).arg("--").arg(binary("bench-echo")));
     let mut client = Client::on_pipes(&mut guard.child).unwrap();
-    endure(&lab, guard, calls, |numbers| {
+    endure(&lab, guard, 1, calls, |numbers| {
         for burst in numbers.collect::<Vec<_>>().chunks(IN_FLIGHT) {
             (burst.iter()).for_each(|&number| client.send("echo", number).unwrap());
             // A call that waits long for the store is overtaken.
@@ -69,7 +74,7 @@ fn many_sessions(sessions: usize, calls: u64) {
     let (guard, address) = listener(&lab, Some(upstream));
     let connect = |_| Client::on_http(address).unwrap();
     let mut clients: Vec<_> = (0..sessions).map(connect).collect();
-    endure(&lab, guard, calls, |numbers| {
+    endure(&lab, guard, sessions, calls, |numbers| {
         Client::call_on_all(&mut clients, numbers);
     });
 }
@@ -78,7 +83,7 @@ fn many_sessions(sessions: usize, calls: u64) {
 fn passing_sessions(sessions: u64, upstream: Option<SocketAddr>) {
     let lab = Lab::default();
     let (guard, address) = listener(&lab, upstream);
-    endure(&lab, guard, sessions, |numbers| {
+    endure(&lab, guard, 1, sessions, |numbers| {
         for number in numbers {
             let mut client = Client::on_http(address).unwrap();
             client.call("echo", number);

@@ -4,10 +4,11 @@ use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
+use guard_tests::Dice;
 use guard_tests::Lab;
 use guard_tests::load::{Answer, Client, Running};
 
-use crate::{forwarded, guard_on_pipes, logged};
+use crate::{allowed_in_log, forwarded, guard_on_pipes};
 
 const IN_FLIGHT: u64 = 8;
 
@@ -31,13 +32,8 @@ fn survive(kills: u64, max: u64) {
     let (tally, limit) = (lab.path("tally"), format!("{{max: {max}, window: day}}"));
     let mut command = guard_on_pipes(&lab, &limit, &tally);
     command.stderr(Stdio::null());
-    let mut random = 0x2545_f491_u64;
-    let mut below = |bound: u64| {
-        random = random
-            .wrapping_mul(6_364_136_223_846_793_005)
-            .wrapping_add(1);
-        (random >> 33) % bound
-    };
+    let mut dice = Dice(1);
+    let mut below = |bound: u64| dice.below(bound as usize) as u64;
     for pair in 0..kills / 2 {
         std::thread::scope(|scope| {
             for turn in [2 * pair, 2 * pair + 1] {
@@ -65,7 +61,7 @@ fn survive(kills: u64, max: u64) {
     assert!(rule.contains("limit"), "{rule}");
     guard.stop();
 
-    let (forwarded, logged) = (forwarded(&tally), logged(&lab));
+    let (forwarded, logged) = (forwarded(&tally), allowed_in_log(&lab));
     let (reached, allowed) = (forwarded.len() as u64, logged.len() as u64);
     println!("{kills} kills under a limit of {max}: {allowed} calls allowed, {reached} forwarded");
     assert!((max / 2..=max).contains(&allowed));

@@ -37,7 +37,7 @@ fn forwarded(tally: &Path) -> Vec<u64> {
 }
 
 /// The numbers of the allowed calls in a log that verifies, in ascending order.
-fn logged(lab: &Lab) -> Vec<u64> {
+fn allowed_in_log(lab: &Lab) -> Vec<u64> {
     let verification = operator::json(lab, &["log", "verify"]);
     assert_eq!(verification["intact"], true, "{verification}");
     let mut log = Running::start(lab.guard().args(["log", "--json", "--event", "call"]));

@@ -1,16 +1,11 @@
 //! Approvals and reloads keep grants apart.
 
 use guard_tests::Lab;
-use guard_tests::operator::{self, ASKING, decide, pending};
+use guard_tests::operator::{self, ASKING, add_grant, decide, pending};
 use guard_tests::wire::{self, Client, Http, Reply};
 use serde_json::json;
 
 use crate::reload::{NARROW, WIDE};
-
-fn add_grant(lab: &Lab, arguments: &[&str]) -> String {
-    let grant = operator::json(lab, &[&["grants", "add"], arguments].concat());
-    grant["token"].as_str().unwrap().to_owned()
-}
 
 fn listening(lab: &Lab) -> (Client, Http) {
     lab.write("policy.yaml", ASKING);

@@ -1,8 +1,8 @@
 //! Text from an agent or a backend stays text, wherever the operator meets it.
 
-use guard_tests::Lab;
-use guard_tests::operator::{self, Bystander, HOSTILE, assert_inert, session_on};
+use guard_tests::operator::{self, HOSTILE, assert_inert, session_on};
 use guard_tests::wire::{self, Client};
+use guard_tests::{Bystander, Lab};
 use serde_json::json;
 
 const POLICY: &str = r#"

@@ -1,9 +1,9 @@
 //! The proxy and the eBPF tier as one: linked denials, just-in-time targets and the tripwire.
 
 use guard_tests::confine::{is_alive, probe, status_of};
-use guard_tests::operator::{self, Bystander, decide, logged, session_on};
+use guard_tests::operator::{self, decide, logged, session_on};
 use guard_tests::wire::{self, Client};
-use guard_tests::{Lab, wait_for};
+use guard_tests::{Bystander, Lab, wait_for};
 use serde_json::{Value, json};
 
 const POLICY: &str = r#"

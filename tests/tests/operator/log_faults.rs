@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::process::Command;
 use std::time::Duration;
 
+use guard_tests::Dice;
 use guard_tests::Lab;
 use guard_tests::operator::{self, get, log_files};
 use guard_tests::wire::{self, ALLOW_ALL, Client};
@@ -112,15 +113,12 @@ fn after_200_kills_every_forwarded_call_is_logged_and_no_limit_was_exceeded() {
     let lab = Lab::default();
     let tools = json!({"free": {}, "capped": {"rate_limit": {"max": CAP, "window": "day"}}});
     let policy = json!({"version": "1", "default": "deny", "tools": tools, "all_tools": {"log_arguments": ["number"]}});
-    let mut random = 0x9e37_79b9_u64;
+    let mut dice = Dice(1);
     for round in 0..200 {
-        random = random
-            .wrapping_mul(6_364_136_223_846_793_005)
-            .wrapping_add(1);
         let mut command = wire::run(&lab, &policy.to_string());
         let mut client = Client::spawn(command.arg("--").args(wire::server(&lab)));
         // One kill in four lands in the start-up.
-        let mut pause = (random >> 33) % 40_000;
+        let mut pause = dice.below(40_000) as u64;
         if round % 4 != 0 {
             client.initialize();
             let calls: Vec<_> = (0..20)

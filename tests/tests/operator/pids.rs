@@ -1,8 +1,8 @@
 //! A PID in a call is checked against the domain before the kernel has to.
 
-use guard_tests::Lab;
-use guard_tests::operator::{self, Bystander, decide, session_on};
+use guard_tests::operator::{self, decide, session_on};
 use guard_tests::wire::{self, Client};
+use guard_tests::{Bystander, Lab};
 use serde_json::{Value, json};
 
 const POLICY: &str = r#"

@@ -15,11 +15,8 @@ use serde_json::json;
 
 /// The exit code and standard output of a command that ends by itself.
 fn guard(lab: &Lab, arguments: &[&str]) -> (i32, String) {
-    let output = lab.guard().args(arguments).output().unwrap();
-    (
-        output.status.code().unwrap(),
-        String::from_utf8(output.stdout).unwrap(),
-    )
+    let ran = guard_tests::operator::run(lab, arguments);
+    (ran.code, ran.stdout)
 }
 
 /// A default-deny policy with these `tools`.

@@ -53,7 +53,7 @@ fn policies(page: &str) -> Vec<(usize, String)> {
 #[test]
 fn every_policy_in_the_manual_loads() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
-    let readme = Some(root.join("README.md")).filter(|path| path.exists());
+    let readme = [root.join("README.md")];
     let lab = Lab::default();
     let mut checked = 0;
     for page in pages(&root.join("docs")).into_iter().chain(readme) {

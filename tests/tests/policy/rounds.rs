@@ -7,7 +7,7 @@ use serde_json::json;
 #[test]
 fn a_later_round_needs_a_concurrency_slot() {
     let lab = Lab::default();
-    let policy = r#"{"version": "1", "default": "allow", "tools": {"work": {"limits": [{"concurrent": 1}]}}}"#;
+    let policy = r#"{"version": "1", "default": "allow", "tools": {"work": {"limits": [{"concurrent": 1}, {"counter": "calls", "window": "day", "max": 3}]}}}"#;
     let mut client = Client::spawn(wire::run(&lab, policy).arg("--").args(wire::server(&lab)));
     let asks = json!({"first_result": {"resultType": "input_required", "requestState": "s"}});
     let round = |id: u64, state: Option<&str>| {
@@ -32,5 +32,12 @@ fn a_later_round_needs_a_concurrency_slot() {
     wire::arrival(&lab, |message| {
         message["params"]["arguments"]["hang"] == true
     });
-    assert!(refusing_rule(&client.exchange(&round(5, Some("s")))).is_some());
+    // The day's three calls are spent, so a first round is refused under another rule.
+    let refusal = client.exchange(&round(5, Some("s")));
+    let first = client.exchange(&round(6, None));
+    assert_eq!(refusing_rule(&first), Some("/tools/work/limits/calls"));
+    assert!(
+        refusing_rule(&refusal).is_some_and(|rule| !rule.ends_with("calls")),
+        "{refusal}"
+    );
 }

@@ -169,10 +169,7 @@ fn a_container_with_its_own_pids(lab: &Lab) {
 
     // As runc does from 1.4: into the cgroup first, then an exec, and only then the namespaces.
     let mut runtime = Probe::unguarded();
-    let cgroup = report("closed").unwrap()["cgroup"]
-        .as_str()
-        .unwrap()
-        .to_owned();
+    let cgroup = guest::cgroup_of("closed");
     std::fs::write(format!("{cgroup}/cgroup.procs"), runtime.pid.to_string()).unwrap();
     let enter = format!(
         "nsenter --target {on_the_host} --mount {}",
@@ -186,18 +183,8 @@ fn a_container_with_its_own_pids(lab: &Lab) {
     drop(runtime);
 
     // The proxy reads PID 1 as the container does: its own first process, and not the host's init.
-    let line = wire::server(lab);
-    let server = wire::Client::spawn(
-        Command::new(&line[0])
-            .args(&line[1..])
-            .args(["--http", "127.0.0.1:0"]),
-    );
-    let url = server
-        .stderr_line("listening on")
-        .split_whitespace()
-        .last()
-        .unwrap()
-        .to_owned();
+    let server = wire::Upstream::start(lab, &[]);
+    let url = server.url("/mcp");
     lab.write(
         "policy.yaml",
         "version: \"1\"\ndefault: deny\ntools: {attach: {arguments: {pid: {pid: control}}}}",

@@ -39,6 +39,16 @@ fn every_route_to_an_outside_process_is_closed_and_logged() {
             denial["actor"]["pid"] == backend || route.logged == "sigio",
             "{denial}"
         );
+        let rows = ROUTES.iter().filter(|row| row.logged == route.logged);
+        let alike = denials
+            .iter()
+            .filter(|denial| denial["operation"] == route.logged);
+        let counted: u64 = alike.map(|denial| denial["count"].as_u64().unwrap()).sum();
+        assert!(
+            counted >= rows.count() as u64,
+            "{}: {denials:#?}",
+            route.logged
+        );
     }
 }
 
@@ -127,10 +137,7 @@ fn one_domain_cannot_touch_another() {
 #[test]
 fn a_cgroup_move_from_outside_neither_frees_a_member_nor_exposes_a_victim() {
     let (mut domain, mut victim) = (Domain::start(), Probe::unguarded());
-    let cgroup = guest::report(&domain.name).unwrap()["cgroup"]
-        .as_str()
-        .unwrap()
-        .to_owned();
+    let cgroup = guest::cgroup_of(&domain.name);
     std::fs::write(format!("{cgroup}/cgroup.procs"), victim.pid.to_string()).unwrap();
     let before = victim.state();
     assert_eq!(domain.aim("vm_write PID ADDRESS", &victim), "EPERM");

@@ -109,6 +109,6 @@ fn revoking_has_gdb_take_its_breakpoints_out_and_leave() {
 
     // A breakpoint left in would now kill it.
     let line = gdb(&[&format!("attach {pid}"), "set var secret = 5"]);
-    results(Command::new(&line[0]).args(&line[1..]));
+    results(&mut guard_tests::command(&line));
     assert_eq!(target.last_words(), "=> child 5");
 }

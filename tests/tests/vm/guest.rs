@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 
-use guard_tests::confine::{Probe, exec, probe, signal};
+use guard_tests::confine::{Probe, exec, probe, signal, status_of};
 use guard_tests::{Lab, binary, operator, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::Value;
@@ -43,6 +43,11 @@ pub fn daemon() -> u32 {
             }
             std::thread::sleep(std::time::Duration::from_millis(20));
         }
+        assert_eq!(
+            daemon_pid(),
+            Some(daemon.id()),
+            "the daemon does not listen"
+        );
         *slot = Some(daemon);
     }
     slot.as_ref().unwrap().id()
@@ -130,6 +135,11 @@ impl Domain {
         Self { backend, name, lab }
     }
 
+    pub fn keeper(&self) -> u32 {
+        let parent = status_of(self.backend.pid, "PPid");
+        parent.unwrap().parse().unwrap()
+    }
+
     #[track_caller]
     pub fn allow(&self, pid: u32, flags: &[&str]) {
         operator::output(
@@ -176,7 +186,7 @@ pub fn name_of(lab: &Lab) -> String {
 pub fn ask_daemon(stream: &UnixStream, request: &Value) -> Value {
     use std::io::{BufRead, BufReader, Write};
     let mut stream = stream;
-    writeln!(stream, "{request}").unwrap();
+    stream.write_all(format!("{request}\n").as_bytes()).unwrap();
     let mut answer = String::new();
     BufReader::new(stream).read_line(&mut answer).unwrap();
     serde_json::from_str(&answer).unwrap()
@@ -188,6 +198,11 @@ pub fn report(name: &str) -> Option<Value> {
     ask_daemon(&UnixStream::connect(SOCKET).unwrap(), &request)
         .get("answer")
         .cloned()
+}
+
+/// The folder of the cgroup of the domain `name`.
+pub fn cgroup_of(name: &str) -> String {
+    report(name).unwrap()["cgroup"].as_str().unwrap().to_owned()
 }
 
 /// Waits for a record of the domain `name` in the daemon's own log.

@@ -74,12 +74,21 @@ fn a_backend_with_the_operators_uid_cannot_change_the_guards_files() {
                 "the control of {socket}"
             );
         }
-        let unmount = format!(
-            "sh unshare -Urm --propagation unchanged {} umount state || true",
+        assert_eq!(backend.ask("umount state"), "EPERM");
+        // A namespace of its own gives back the capability, and still no way to the folder.
+        let in_a_namespace = format!(
+            "unshare -Um --keep-caps --propagation unchanged {} umount",
             probe().display()
         );
-        assert_ne!(backend.ask("umount state"), "ok");
-        assert_ne!(backend.ask(unmount), "ok ok");
+        assert_eq!(backend.get(format!("sh {in_a_namespace} state")), "EPERM");
+        let own_mount = format!(
+            "mount -t tmpfs own /mnt && {} umount /mnt",
+            probe().display()
+        );
+        assert_eq!(
+            probe_of(uid).get(format!("sh unshare -Urm sh -c '{own_mount}'")),
+            "ok"
+        );
     }
 }
 

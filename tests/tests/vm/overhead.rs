@@ -102,7 +102,7 @@ fn overhead() {
     }
     assert!(!std::path::Path::new(PINS).exists());
     let base = ordinary_work(&mut worker, &lab);
-    let unguarded = debugging(|line| results(Command::new(&line[0]).args(&line[1..])));
+    let unguarded = debugging(|line| results(&mut guard_tests::command(line)));
 
     let (daemon, mut domains, mut loaded) = (guest::daemon(), 0, Vec::new());
     let guarded = debugging(|line| results(exec(&lab, "ebpf", &[]).args(line)));

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use guard_tests::confine::{Probe, is_alive, signal, status_of};
+use guard_tests::confine::{Probe, is_alive, signal};
 use guard_tests::{binary, operator, wait_for};
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP, SIGTERM};
 
@@ -84,10 +84,7 @@ fn a_full_ring_buffer_still_denies_and_its_losses_are_counted() {
 #[test]
 fn a_domain_holds_with_its_guard_and_keeper_dead_until_it_is_released() {
     let (mut domain, victim) = (Domain::start(), Probe::unguarded());
-    let keeper = status_of(domain.backend.pid, "PPid")
-        .unwrap()
-        .parse()
-        .unwrap();
+    let keeper = domain.keeper();
     signal(domain.backend.launcher(), SIGSTOP);
     signal(keeper, SIGKILL);
     signal(domain.backend.launcher(), SIGKILL);
@@ -110,10 +107,7 @@ fn killing_the_guard_ends_its_domain() {
     let detached = domain
         .backend
         .number("sh setsid sleep 600 >/dev/null 2>&1 & echo $!");
-    let cgroup = report(&domain.name).unwrap()["cgroup"]
-        .as_str()
-        .unwrap()
-        .to_owned();
+    let cgroup = guest::cgroup_of(&domain.name);
     signal(domain.backend.launcher(), SIGKILL);
     domain.backend.wait();
     wait_for("the domain to go", || {

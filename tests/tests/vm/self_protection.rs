@@ -2,9 +2,8 @@
 
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::process::Command;
 
-use guard_tests::confine::{Probe, probe, status_of};
+use guard_tests::confine::{Probe, probe};
 use guard_tests::{Lab, operator, wait_for};
 
 use crate::guest::{self, Domain, PINS, SOCKET, cgroup_with, shell};
@@ -134,10 +133,7 @@ fn the_pins_stay() {
 #[test]
 fn the_guard_its_keeper_and_the_daemon_cannot_be_stopped_or_traced() {
     let mut domain = Domain::start();
-    let keeper = status_of(domain.backend.pid, "PPid")
-        .unwrap()
-        .parse()
-        .unwrap();
+    let keeper = domain.keeper();
     for pid in [domain.backend.launcher(), keeper, guest::daemon()] {
         for line in [
             "kill PID 19",
@@ -319,11 +315,5 @@ fn an_observing_domain_cannot_use_the_daemon_either() {
         String::from_utf8_lossy(&output.stderr)
             .contains("a process in a domain cannot use the daemon")
     );
-    assert!(
-        Command::new(&release[0])
-            .args(&release[1..])
-            .status()
-            .unwrap()
-            .success()
-    );
+    assert!(guard_tests::command(&release).status().unwrap().success());
 }

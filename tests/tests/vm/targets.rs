@@ -153,10 +153,7 @@ fn a_reused_pid_gets_nothing() {
 #[test]
 fn some_processes_can_never_be_targets() {
     let (domain, other) = (Domain::start(), Domain::start());
-    let keeper = status_of(domain.backend.pid, "PPid")
-        .unwrap()
-        .parse()
-        .unwrap();
+    let keeper = domain.keeper();
     for (pid, reason) in [
         (1, "init"),
         (2, "kernel thread"),

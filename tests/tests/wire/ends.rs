@@ -17,11 +17,11 @@ fn stubborn(lab: &Lab) -> (Client, [String; 2]) {
     let response = client.call("echo", detach);
     let server = response["result"]["structuredContent"]["pid"].to_string();
     let pids = [server, text(&response).trim().to_owned()];
-    assert!(pids.iter().all(|pid| is_alive(pid)));
+    assert!(pids.iter().all(|pid| exists(pid)));
     (client, pids)
 }
 
-pub fn is_alive(pid: &str) -> bool {
+pub fn exists(pid: &str) -> bool {
     Path::new("/proc").join(pid).exists()
 }
 
@@ -30,7 +30,7 @@ fn the_whole_backend_ends_when_the_client_leaves() {
     let lab = Lab::default();
     let (mut client, pids) = stubborn(&lab);
     assert_eq!(client.close().code(), Some(0));
-    assert!(!pids.iter().any(|pid| is_alive(pid)));
+    assert!(!pids.iter().any(|pid| exists(pid)));
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn a_signal_answers_pending_calls_and_ends_the_whole_backend() {
         client.signal(signal);
         assert!(text(&client.response(id)).contains("stopping"));
         assert_eq!(client.wait().code(), Some(128 + signal as i32));
-        assert!(!pids.iter().any(|pid| is_alive(pid)));
+        assert!(!pids.iter().any(|pid| exists(pid)));
     }
 }
 

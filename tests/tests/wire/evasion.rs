@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use guard_tests::operator::add_grant;
 use guard_tests::operator::{self, ASKING};
 use guard_tests::wire::Transport::{Sse, Stdio, Streamable};
 use guard_tests::wire::{
@@ -11,8 +12,6 @@ use guard_tests::wire::{
 };
 use guard_tests::{Lab, PATIENCE, wait_for};
 use serde_json::{Value, json};
-
-use crate::grants::add;
 
 const LIMITED: &str = r#"{"version": "1", "default": "allow", "tools": {
   "capped": {"rate_limit": "1/hour"}, "brief": {"deadline": "1s"},
@@ -125,7 +124,7 @@ fn a_method_is_judged_without_an_id_too() {
 #[test]
 fn one_grants_unfinished_bodies_do_not_hold_up_another() {
     let lab = Lab::default();
-    let [ada, bob] = ["ada", "bob"].map(|name| add(&lab, &[name]));
+    let [ada, bob] = ["ada", "bob"].map(|name| add_grant(&lab, &[name]));
     let rig = listening(lab);
     let _unfinished = [(); 8].map(|()| half_sent(&rig, &ada, 300_000));
     let bob = rig.http().with_token(&bob).session();
@@ -165,7 +164,7 @@ fn calls_that_wait_for_approval_have_a_budget_in_bytes() {
 #[test]
 fn a_request_that_is_finished_after_its_grant_was_removed_is_refused() {
     let lab = Lab::default();
-    let tokens = ["ada", "bob"].map(|name| add(&lab, &[name]));
+    let tokens = ["ada", "bob"].map(|name| add_grant(&lab, &[name]));
     let rig = listening(lab);
     let streams = tokens.map(|token| half_sent(&rig, &token, 0));
     operator::output(&rig.lab, &["grants", "remove", "ada"]);

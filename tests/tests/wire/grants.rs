@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use guard_tests::operator::{self, run};
+use guard_tests::operator::{self, add_grant, run};
 use guard_tests::wire::Transport::{Stdio, Streamable};
 use guard_tests::wire::{
     self, ALLOW_ALL, Pairing, Reply, Rig, call, modern, refusing_rule, succeeded, text,
@@ -10,15 +10,8 @@ use guard_tests::wire::{
 use guard_tests::{Lab, wait_for};
 use serde_json::{Value, json};
 
-use crate::ends::is_alive;
+use crate::ends::exists;
 use crate::faults::GUARDED;
-
-/// Adds a grant, and returns its token.
-pub fn add(lab: &Lab, arguments: &[&str]) -> String {
-    let ran = run(lab, &[&["grants", "add"], arguments].concat());
-    assert_eq!(ran.code, 0, "{ran:?}");
-    ran.stdout.trim().to_owned()
-}
 
 fn listening(lab: Lab, policy: &str) -> Rig {
     Pairing::new(Streamable, Stdio).start(lab, policy, &[], &[])
@@ -31,7 +24,7 @@ fn echo() -> Value {
 #[test]
 fn a_token_is_shown_once_and_only_its_hash_is_kept() {
     let lab = Lab::default();
-    let token = add(&lab, &["ada", "--for", "1h", "--preset", "gdb-mcp"]);
+    let token = add_grant(&lab, &["ada", "--for", "1h", "--preset", "gdb-mcp"]);
     let file = lab.state().join("grants.json");
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     let listed = run(&lab, &["grants", "list", "--json"]).stdout;
@@ -64,7 +57,7 @@ fn a_token_is_shown_once_and_only_its_hash_is_kept() {
 fn grants_that_are_added_at_once_are_all_kept() {
     let lab = &Lab::default();
     std::thread::scope(|scope| {
-        (0..8).for_each(|n| drop(scope.spawn(move || add(lab, &[&format!("g{n}")]))))
+        (0..8).for_each(|n| drop(scope.spawn(move || add_grant(lab, &[&format!("g{n}")]))))
     });
     assert_eq!(run(lab, &["grants", "list"]).stdout.lines().count(), 1 + 8);
 }
@@ -103,8 +96,8 @@ fn version_1_is_read_with_its_expiry_and_server_and_a_newer_one_is_left_alone() 
 fn each_grant_has_its_own_policy_counters_server_and_name_in_the_log() {
     let lab = Lab::default();
     lab.write("eve.json", GUARDED);
-    let tokens =
-        [&["ada"][..], &["bob"], &["eve", "--policy", "eve.json"]].map(|grant| add(&lab, grant));
+    let tokens = [&["ada"][..], &["bob"], &["eve", "--policy", "eve.json"]]
+        .map(|grant| add_grant(&lab, grant));
     let once = r#"{"version": "1", "default": "allow",
       "tools": {"echo": {"limits": [{"counter": "c", "window": "hour", "max": 1, "scope": "grant"}]}}}"#;
     let rig = listening(lab, once);
@@ -131,7 +124,7 @@ fn each_grant_has_its_own_policy_counters_server_and_name_in_the_log() {
 fn a_session_belongs_to_its_grant() {
     Pairing::among(&[Streamable], &[Stdio, Streamable], |pairing| {
         let lab = Lab::default();
-        let [ada, bob] = ["ada", "bob"].map(|name| add(&lab, &[name]));
+        let [ada, bob] = ["ada", "bob"].map(|name| add_grant(&lab, &[name]));
         let rig = pairing.start(lab, ALLOW_ALL, &[], &[]);
         let (session, ping) = (
             rig.http().with_token(&ada).session(),
@@ -163,7 +156,7 @@ fn a_session_belongs_to_its_grant() {
 fn removal_applies_to_the_next_request_and_ends_what_is_open() {
     Pairing::among(&[Streamable], &[Stdio, Streamable], |pairing| {
         let lab = Lab::default();
-        let token = add(&lab, &["ada"]);
+        let token = add_grant(&lab, &["ada"]);
         let rig = pairing.start(lab, ALLOW_ALL, &[], &[]);
         let ada = rig.http().with_token(&token);
         let session = ada.session();
@@ -185,10 +178,10 @@ fn removal_applies_to_the_next_request_and_ends_what_is_open() {
         assert!(text(&Reply::read(pending).message()).contains("no longer valid"));
         if pairing.server == Stdio {
             wait_for("the grant's server to end", || {
-                (!is_alive(&server)).then_some(())
+                (!exists(&server)).then_some(())
             });
         }
-        let namesake = session.with_token(&add(&rig.lab, &["ada"]));
+        let namesake = session.with_token(&add_grant(&rig.lab, &["ada"]));
         assert_eq!(namesake.post(&call(1, "echo", json!({}))).status, 404);
     });
 }
@@ -197,7 +190,7 @@ fn removal_applies_to_the_next_request_and_ends_what_is_open() {
 fn once_a_grant_exists_nobody_gets_in_without_a_token() {
     let rig = listening(Lab::default(), ALLOW_ALL);
     let session = rig.http().session();
-    let token = add(&rig.lab, &["ada"]);
+    let token = add_grant(&rig.lab, &["ada"]);
     let refused = session.post(&call(1, "echo", json!({})));
     assert_eq!(
         (refused.status, refused.header("www-authenticate")),
@@ -219,7 +212,7 @@ fn once_a_grant_exists_nobody_gets_in_without_a_token() {
 #[test]
 fn credentials_stay_on_their_own_side() {
     let lab = Lab::default();
-    let token = add(&lab, &["ada"]);
+    let token = add_grant(&lab, &["ada"]);
     lab.write("headers", "X-Key: file-secret\n");
     let flags = [
         "--header",

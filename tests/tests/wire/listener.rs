@@ -10,7 +10,7 @@ use guard_tests::{Lab, operator, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::ends::is_alive;
+use crate::ends::exists;
 use crate::faults::log;
 
 fn listening(flags: &[&str]) -> Rig {
@@ -100,7 +100,7 @@ fn each_session_has_a_server_that_ends_with_it() {
         assert_eq!(refused.status, 503);
         assert!(text(&refused.message()).contains("--max-children"));
         assert_eq!(session.send("DELETE", b"").status, 200);
-        assert!(!is_alive(&server));
+        assert!(!exists(&server));
         assert_eq!(session.post(&call(1, "echo", json!({}))).status, 404);
     }
 }
@@ -112,9 +112,9 @@ fn a_vanished_clients_server_is_reaped_and_a_listening_clients_is_not() {
     let _side = attentive.send("GET", b"");
     let vanished = server_of(&rig.http().session());
     wait_for("the idle server to end", || {
-        (!is_alive(&vanished)).then_some(())
+        (!exists(&vanished)).then_some(())
     });
-    assert!(is_alive(&server_of(&attentive)));
+    assert!(exists(&server_of(&attentive)));
 }
 
 #[test]
@@ -124,9 +124,9 @@ fn an_sse_clients_server_ends_with_its_stream() {
     let endpoint = rig.http().at(&stream.data().unwrap());
     assert_eq!(endpoint.post(&call(1, "echo", json!({}))).status, 202);
     let server = stream.message()["result"]["structuredContent"]["pid"].to_string();
-    assert!(is_alive(&server));
+    assert!(exists(&server));
     drop(stream);
-    wait_for("the server to end", || (!is_alive(&server)).then_some(()));
+    wait_for("the server to end", || (!exists(&server)).then_some(()));
 }
 
 #[test]
@@ -137,7 +137,7 @@ fn a_dead_server_ends_its_own_session_only() {
         text(&doomed.post(&call(1, "crash", json!({"exit": 3}))).message()).contains("status 3")
     );
     assert_eq!(doomed.post(&call(2, "echo", json!({}))).status, 404);
-    assert!(is_alive(&server_of(&other)));
+    assert!(exists(&server_of(&other)));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::process::Stdio as Piped;
 
 use guard_tests::wire::Transport::{Sse, Stdio, Streamable};
 use guard_tests::wire::{self, ALLOW_ALL, Pairing, call, notification, succeeded, text};
-use guard_tests::{Lab, operator, wait_for};
+use guard_tests::{Lab, wait_for};
 use serde_json::json;
 
 /// Kilobytes that a flooding peer offers: far more than the guard and the kernel may hold.
@@ -148,17 +148,6 @@ fn a_hanging_server_collects_no_more_than_the_pending_limit() {
         assert!(succeeded(&rig.client.call("after", json!({}))));
         assert_eq!(wire::called(&rig.lab), ["hang", "hang", "after"]);
     });
-}
-
-#[test]
-fn a_flood_of_noise_does_not_flood_the_log() {
-    let lab = Lab::default();
-    let mut client = wire::session(&lab, ALLOW_ALL, &[]);
-    assert!(succeeded(
-        &client.call("noisy", json!({"emit": vec!["noise"; 20_000]}))
-    ));
-    client.close();
-    assert!((1..10_000).contains(&operator::events(&lab, "noise").len()));
 }
 
 #[test]

@@ -1,13 +1,12 @@
 //! Calls that go on as tasks.
 
+use guard_tests::operator::add_grant;
 use guard_tests::wire::Transport::{Stdio, Streamable};
 use guard_tests::wire::{
     self, ALLOW_ALL, Pairing, call, modern, refusing_rule, request, succeeded,
 };
 use guard_tests::{Lab, wait_for};
 use serde_json::{Value, json};
-
-use crate::grants::add;
 
 const ONE_AT_A_TIME: &str = r#"{"version": "1", "default": "allow",
   "tools": {"trace": {"limits": [{"counter": "traces", "concurrent": 1}]}}}"#;
@@ -55,7 +54,7 @@ fn a_task_gives_up_its_place_when_its_lifetime_is_over() {
 #[test]
 fn a_task_belongs_to_the_grant_that_created_it() {
     let lab = Lab::default();
-    let tokens = ["ada", "bob"].map(|name| add(&lab, &[name]));
+    let tokens = ["ada", "bob"].map(|name| add_grant(&lab, &[name]));
     let rig = Pairing::new(Streamable, Streamable).start(lab, ALLOW_ALL, &[], &[]);
     let [ada, bob] = tokens.map(|token| rig.http().with_token(&token));
     let created = json!({"resultType": "task", "taskId": "t", "status": "working"});

@@ -10,7 +10,7 @@ use guard_tests::{Lab, wait_for};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::ends::is_alive;
+use crate::ends::exists;
 use crate::faults::{GUARDED, names};
 
 #[test]
@@ -156,14 +156,14 @@ fn a_launched_http_server_is_awaited_and_shares_the_guards_fate() {
         client.initialize();
         let server =
             client.call("echo", json!({}))["result"]["structuredContent"]["pid"].to_string();
-        assert!(is_alive(&server));
+        assert!(exists(&server));
         if exits {
             assert!(client.call("crash", json!({"exit": 9}))["error"].is_object());
             assert_eq!(client.wait().code(), Some(9));
         } else {
             assert_eq!(client.close().code(), Some(0));
         }
-        assert!(!is_alive(&server));
+        assert!(!exists(&server));
     }
 }
 

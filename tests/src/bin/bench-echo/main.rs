@@ -9,7 +9,8 @@ use std::os::fd::AsFd;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use guard_tests::load::{self, LARGE, REVISION, between, read_http};
+use guard_tests::load::{self, LARGE, between, read_http};
+use guard_tests::wire::LEGACY;
 use nix::sys::socket::{Backlog, listen};
 
 /// A debugger's memory dump, as the inside of a JSON string.
@@ -61,7 +62,7 @@ fn answer<'a>(request: &'a str, tally: Option<&File>) -> Option<[&'a str; 5]> {
             r#""}]}}"#,
         ],
         "dump" => [start, id, TEXT, &DUMP, r#""}]}}"#],
-        _ => [start, id, GREETING, REVISION, r#""}}"#],
+        _ => [start, id, GREETING, LEGACY, r#""}}"#],
     })
 }
 
@@ -85,7 +86,7 @@ fn serve_http(stream: TcpStream, tally: Option<&File>) -> io::Result<()> {
         read_http(&mut input, &mut head, &mut body)?;
         let parts = answer(str::from_utf8(&body).map_err(io::Error::other)?, tally);
         let status = match parts {
-            Some([.., REVISION, _]) => {
+            Some([.., LEGACY, _]) => {
                 let session = SESSIONS.fetch_add(1, Ordering::Relaxed);
                 &format!("200 OK\r\nmcp-session-id: {session}")
             }
