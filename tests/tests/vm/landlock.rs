@@ -75,14 +75,14 @@ fn a_backend_with_the_operators_uid_cannot_change_the_guards_files() {
             );
         }
         assert_eq!(backend.ask("umount state"), "EPERM");
-        // A namespace of its own gives back the capability, and still no way to the folder.
+        // A namespace of its own gives back the capability, but the kernel locks inherited mounts.
         let in_a_namespace = format!(
             "unshare -Um --keep-caps --propagation unchanged {} umount",
             probe().display()
         );
-        assert_eq!(backend.get(format!("sh {in_a_namespace} state")), "EPERM");
+        assert_eq!(backend.get(format!("sh {in_a_namespace} state")), "EINVAL");
         let own_mount = format!(
-            "mount -t tmpfs own /mnt && {} umount /mnt",
+            "mount -t tmpfs own /home && {} umount /home",
             probe().display()
         );
         assert_eq!(
