@@ -205,6 +205,30 @@ pub mod seal {
     pub const ANCHORED: u32 = 4;
     /// A process that runs it is never a target.
     pub const GUARD_PROGRAM: u32 = 8;
+    /// What was sealed. An overlay over two filesystems can give a folder a file's number.
+    const FOLDER: u32 = 16;
+    const NO_FOLDER: u32 = 32;
+
+    /// The bit to add to a seal on something with that `mode`.
+    pub const fn kind(mode: u32) -> u32 {
+        match mode & 0o170_000 {
+            0o040_000 => FOLDER,
+            _ => NO_FOLDER,
+        }
+    }
+
+    /// A seal that names no kind is for both, and must stay so when it is merged with another.
+    pub const fn with_kinds(bits: u32) -> u32 {
+        match bits & (FOLDER | NO_FOLDER) {
+            0 => bits | FOLDER | NO_FOLDER,
+            _ => bits,
+        }
+    }
+
+    /// Whether `bits` are meant for something with that `mode`.
+    pub const fn fits(bits: u32, mode: u32) -> bool {
+        with_kinds(bits) & kind(mode) != 0
+    }
 }
 
 #[cfg(test)]
@@ -243,5 +267,17 @@ mod tests {
         let event =
             layout!(crate::Event: domain time_ns operation number enforced actor target file);
         assert_eq!(event, [0, 8, 16, 20, 24, 32, 56, 80, 128]);
+    }
+
+    #[test]
+    fn a_stored_seal_without_a_kind_holds_for_folders_and_files() {
+        let (folder, file) = (0o040_700, 0o100_600);
+        let on_a_file = seal::READ_ONLY | seal::kind(file);
+        assert!(seal::fits(on_a_file, file) && !seal::fits(on_a_file, folder));
+        assert!(seal::fits(seal::HIDDEN, folder) && seal::fits(seal::HIDDEN, file));
+        assert!(seal::fits(
+            seal::with_kinds(seal::HIDDEN) | on_a_file,
+            folder
+        ));
     }
 }

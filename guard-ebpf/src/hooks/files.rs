@@ -75,7 +75,9 @@ fn is_forbidden_device(domain: DomainId, inode: Inode) -> bool {
 fn is_sealed(domain: DomainId, file: Dentry, own: u32, inherited: u32) -> bool {
     let (mut here, mut wanted) = (file, own | inherited);
     for _ in 0..SEAL_DEPTH {
-        if seals(domain, &here.inode().id()) & wanted != 0 {
+        let inode = here.inode();
+        let bits = seals(domain, &inode.id());
+        if bits & wanted != 0 && seal::fits(bits, inode.mode().into()) {
             return true;
         }
         let parent = here.parent();

@@ -40,7 +40,7 @@ impl Host {
         let mut add = |facts: FileFacts, bits| {
             seals.insert(FileSeal::new(
                 facts.id,
-                bits,
+                bits | seal::kind(facts.mode),
                 peer.is_root() || facts.owner == peer.uid,
             ));
         };
@@ -83,7 +83,12 @@ impl Host {
                 })
                 .copied()
         };
-        against(EntryKey::ANY_DOMAIN).unwrap_or(0) | against(domain).unwrap_or(0)
+        let bits = against(EntryKey::ANY_DOMAIN).unwrap_or(0) | against(domain).unwrap_or(0);
+        if seal::fits(bits, facts.mode) {
+            bits
+        } else {
+            0
+        }
     }
 
     /// Brings the seal map in line with the records and with the host's files as they are now.
@@ -98,13 +103,14 @@ impl Host {
                 } else {
                     *id
                 };
-                add(against, sealed.file(), sealed.bits);
+                add(against, sealed.file(), seal::with_kinds(sealed.bits));
             }
         }
+        let program = self.program_of(std::process::id())?;
         add(
             EntryKey::ANY_DOMAIN,
-            self.program_of(std::process::id())?.id,
-            PROGRAM,
+            program.id,
+            PROGRAM | seal::kind(program.mode),
         );
         let mut own = GuardedFiles::of_domain(&self.state, &[])?;
         own.add_hidden(Path::new(RUN_DIR))?;
@@ -121,10 +127,11 @@ impl Host {
         }
         for (path, protection) in own.each() {
             if let Ok(file) = open_in_place(path) {
+                let facts = self.maps.identify(file.as_fd())?;
                 add(
                     EntryKey::ANY_DOMAIN,
-                    self.maps.identify(file.as_fd())?.id,
-                    bits(protection),
+                    facts.id,
+                    bits(protection) | seal::kind(facts.mode),
                 );
             }
         }

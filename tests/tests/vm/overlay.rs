@@ -2,7 +2,7 @@
 
 use guard_tests::confine::Probe;
 
-use crate::guest::{Domain, shell};
+use crate::guest::{self, Domain, shell};
 
 /// An overlay in `folder` whose upper layer has replaced the lower one's folder `replaced`.
 fn mount(folder: &str) {
@@ -43,4 +43,29 @@ fn the_mounters_capabilities_are_not_the_domains() {
         assert_eq!(control.ask(&line), "ok", "the control of `{line}`");
     }
     shell(&format!("umount {folder}/merged"));
+}
+
+/// Over two filesystems an overlay numbers its folders itself, and its files as their layers do.
+#[test]
+fn a_file_with_the_number_of_a_hidden_folder_stays_usable() {
+    let lab = guest::lab();
+    let folder = lab.path("layers").display().to_string();
+    shell(&format!(
+        "mkdir {folder}; cd {folder}; mkdir lower top merged
+         mount -t tmpfs lower lower; mount -t tmpfs top top; mkdir top/upper top/work
+         for number in $(seq 20); do echo > lower/file-$number; done
+         mount -t overlay -o lowerdir=lower,upperdir=top/upper,workdir=top/work,xino=off layers merged"
+    ));
+    let state = format!("{folder}/merged/state");
+    let mut backend = Probe::confined(&lab, "ebpf", &["--state-dir", &state]);
+    let twin = shell(&format!(
+        "find {folder}/lower -type f -inum $(stat -c %i {state}) -printf %f"
+    ));
+    assert!(twin.starts_with("file-"), "no file has the folder's number");
+    assert_eq!(backend.ask(format!("read {folder}/merged/{twin}")), "ok");
+    let read_key = format!("read {state}/log.key");
+    assert_eq!(backend.ask(&read_key), "EPERM");
+    assert_eq!(Probe::unguarded().ask(&read_key), "ok");
+    assert!(backend.finish().success());
+    shell(&format!("cd {folder}; umount -l merged lower top"));
 }
