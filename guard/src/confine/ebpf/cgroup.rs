@@ -1,9 +1,10 @@
 //! Groups in the cgroup v2 tree.
 
 use std::ffi::OsStr;
+use std::fs::Permissions;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -91,6 +92,8 @@ impl Cgroup {
     pub fn create_child(&self, name: &str) -> io::Result<Self> {
         let child = Self(self.0.join(name));
         std::fs::create_dir(&child.0)?;
+        // Whatever the daemon's umask: a guard without root reads its members here.
+        std::fs::set_permissions(&child.0, Permissions::from_mode(0o755))?;
         Ok(child)
     }
 
