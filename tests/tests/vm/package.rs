@@ -51,7 +51,10 @@ fn it_installs_guards_upgrades_with_no_unguarded_moment_and_leaves_nothing_pinne
     let group = shell("getent group guard | cut -d: -f3").parse().unwrap();
     let mut backend = Probe::start(&mut launch(group));
     let mut victim = Probe::start(as_user(&mut Command::new(probe()), ALICE).gid(group));
-    let status = as_user(lab.guard().arg("status"), ALICE).output().unwrap();
+    let status = as_user(lab.guard().arg("status"), ALICE)
+        .gid(group)
+        .output()
+        .unwrap();
     let member = format!("probe (PID {})", backend.pid);
     assert!(
         String::from_utf8_lossy(&status.stdout).contains(&member),
