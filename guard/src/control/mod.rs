@@ -30,8 +30,8 @@ pub enum Error {
     #[error("cannot use the control socket {path}: {cause}")]
     Socket { path: PathBuf, cause: io::Error },
     #[error(
-        "cannot read the control secret of the guard with PID {pid}: {cause}; only its own \
-         user and root may, and only from outside every domain"
+        "cannot read the control secret of the guard with PID {pid}: {cause}; only root and \
+         its own user with its group may, and only from outside every domain"
     )]
     Secret { pid: i32, cause: io::Error },
     #[error(
