@@ -100,7 +100,7 @@ fn was_mounted_with(superblock: Address, cred: Address) -> bool {
     let settings: Settings = superblock.field::<Address>(Field::SuperblockPrivate).read();
     let namespace: Address = superblock.field(Field::SuperblockUserNamespace);
     // A dying overlay still points to credentials that it has freed, so its users are read last.
-    settings.iter().any(|word| *word == cred)
+    settings.contains(&cred)
         && namespace.field::<u32>(Field::UserNamespaceLevel) == 0
         && superblock.field::<u32>(Field::SuperblockUsers) != 0
 }

@@ -48,7 +48,7 @@ pub fn in_guests(kernels: &[String], filters: &[String]) -> Result<()> {
     let script = |skips: &str| {
         format!(
             "{preamble}{{ bin/deps/vm --list {filters}; bin/deps/operator --list --ignored {filters}; }} \
-                 | grep -q ': test$' || {{ echo 'no test has such a name'; exit 1; }}\n\
+                 | grep ': test$' >/dev/null || {{ echo 'no test has such a name'; exit 1; }}\n\
              bin/deps/vm --test-threads=1 {skips} {filters} || failed=1\n\
              bin/deps/operator --test-threads=1 --ignored {skips} {filters}\n\
              test -z \"$failed\"\n"
