@@ -104,6 +104,10 @@ fn runs_are_chosen_by_name_and_a_file_is_never_lost() {
         tools(&["--name", "a", "--since", "1d"]),
         ["first", "second"]
     );
+    assert_eq!(
+        tools(&["--domain", "a", "--since", "2000-01-01"]),
+        ["first", "second"]
+    );
     assert_eq!(run(&lab, &["learn", "--since", "0s"]).code, 2);
 
     let file = lab.write("mine.yaml", "mine");

@@ -190,7 +190,8 @@ fn removal_applies_to_the_next_request_and_ends_what_is_open() {
 fn once_a_grant_exists_nobody_gets_in_without_a_token() {
     let rig = listening(Lab::default(), ALLOW_ALL);
     let session = rig.http().session();
-    let token = add_grant(&rig.lab, &["ada"]);
+    let added = operator::json(&rig.lab, &["grants", "add", "ada"]);
+    let token = added["token"].as_str().unwrap().to_owned();
     let refused = session.post(&call(1, "echo", json!({})));
     assert_eq!(
         (refused.status, refused.header("www-authenticate")),
