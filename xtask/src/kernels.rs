@@ -82,7 +82,7 @@ impl Kernel {
     }
 }
 
-/// The versioned packages behind `meta`: one for older kernels, three for newer ones.
+/// The versioned packages behind the meta package: one for older kernels, three for newer ones.
 fn kernel_packages(suite: &Suite) -> Result<Vec<String>> {
     let is_kernel = |name: &String| {
         name.starts_with("linux-") && name.contains('.') && name.ends_with("-amd64")
