@@ -54,10 +54,7 @@ fn refusal(policy: &Policy, name: &str, arguments: &Value) -> Option<(String, St
             None
         }
         Err(denial) => {
-            assert_eq!(
-                denial.hidden,
-                policy.allows_unlisted && !policy.lists_tool(name)
-            );
+            assert_eq!(denial.hidden, policy.allows_unlisted && policy.hides(name));
             assert!(!denial.rule.is_empty() && !denial.message.is_empty());
             Some((denial.rule, denial.message))
         }

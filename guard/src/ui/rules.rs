@@ -40,7 +40,7 @@ impl Stance {
         let mut always = rules
             .filter(|rule| rule.condition.is_always())
             .map(|it| it.verdict);
-        if !policy.lists_tool(tool) {
+        if policy.hides(tool) {
             Self::Hide
         } else if !(is_listed || policy.allows_unlisted)
             || always.clone().any(|it| it == Verdict::DenyIf)

@@ -6,6 +6,7 @@ mod differential;
 #[cfg(feature = "tools")]
 mod elicitation;
 #[cfg(feature = "tools")]
+mod results;
 mod sdks;
 #[cfg(feature = "tools")]
 mod suite;

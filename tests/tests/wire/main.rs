@@ -11,6 +11,7 @@ mod order;
 mod passage;
 mod pressure;
 mod refusals;
+mod results;
 mod stateless;
 mod tasks;
 mod tls;

@@ -22,7 +22,6 @@ mod redact;
 mod retention;
 mod search;
 mod segment;
-mod variables;
 mod verify;
 mod writer;
 

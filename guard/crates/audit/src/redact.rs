@@ -1,52 +1,13 @@
 //! Keeps secrets and bulk out of the log.
 
-use std::sync::LazyLock;
-
-use regex::Regex;
+use guard_types::secrets::{self, REDACTED, Variables};
 use serde_json::Value;
 
-use super::variables::Assignment;
-
-const REDACTED: &str = "[redacted]";
 const STRING_LIMIT: usize = 1024;
 /// Strings, numbers and containers in one argument.
 const MAX_PARTS: usize = 128;
 /// What a part that is not text takes of the bytes that a policy allows.
 const PART_BYTES: usize = 8;
-
-/// A name that holds one of these names a secret.
-const SECRET_WORDS: &str = "passw(?:or)?d|passphrase|secret|token|credential|cookie|authorization|(?:api|access|private)[_-]?key";
-
-/// A string, perhaps with one of Python's prefixes or with escaped quotes, or a bare word.
-const VALUE: &str =
-    r#"(?:(?i:[bfru]{0,2})\\?(?:"(?:"")?[^"]*"{0,3}|'(?:'')?[^']*'{0,3})|[^\s&"']+)"#;
-
-/// Each group is what precedes or follows a secret, and stays.
-static SECRETS: LazyLock<Option<Regex>> = LazyLock::new(|| {
-    let patterns = [
-        r"(?s:-----BEGIN [A-Z ]*PRIVATE KEY-----(?:.*?-----END [A-Z ]*PRIVATE KEY-----|.*))",
-        r"((?i:\bbearer|\bbasic) +)[\w.~+/=-]{8,}",
-        &format!(
-            r#"(?<lead>(?i:{SECRET_WORDS})\w*(?:\\?["']\]?)? *(?:== *|[=:] *)|--(?i:{SECRET_WORDS}) +|\bset +env\w* +\w*(?i:{SECRET_WORDS})\w*(?: *= *| +))(?:(?i:bearer|basic) +)?{VALUE}"#
-        ),
-        r"(://[^\s/:@]*:)[^\s/@]+(@)",
-        r"\b(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|AKIA|ASIA)[\w-]{16,}",
-        r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
-    ];
-    ascii_regex(&patterns.join("|"))
-});
-
-static SECRET_NAME: LazyLock<Option<Regex>> =
-    LazyLock::new(|| ascii_regex(&format!("(?i:{SECRET_WORDS})")));
-
-/// Unicode's word classes take milliseconds to compile, and secrets are ASCII.
-fn ascii_regex(pattern: &str) -> Option<Regex> {
-    let pattern = pattern
-        .replace(r"[\w", "[0-9A-Za-z_")
-        .replace(r"\w", "[0-9A-Za-z_]")
-        .replace(r"\b", r"(?-u:\b)");
-    Regex::new(&pattern).ok()
-}
 
 /// At most `limit` bytes of `text`, and an ellipsis where more followed.
 pub fn clip(text: &str, limit: usize) -> String {
@@ -68,35 +29,13 @@ fn start_of(text: &str, limit: usize) -> &str {
 
 /// `text` without what looks like a secret, clipped to `limit` bytes.
 pub fn redact_text(text: &str, limit: usize) -> String {
-    clip(&redact_unless(text, limit, |_| false), limit)
+    clip(&redact_within(text, limit, Variables::Redacted), limit)
 }
 
-/// As [`redact_text`], where `stays` picks the values that only look like secrets by their names.
-fn redact_unless(text: &str, limit: usize, stays: fn(&Assignment) -> bool) -> String {
-    let Some(secrets) = &*SECRETS else {
-        return REDACTED.to_owned();
-    };
+fn redact_within(text: &str, limit: usize, variables: Variables) -> String {
     // Look beyond the limit, so that a secret which straddles it is still recognised.
     let start = start_of(text, limit.saturating_mul(2));
-    let (mut redacted, mut copied, mut searched) = (String::new(), 0, 0);
-    while let Some(found) = secrets.captures_at(start, searched) {
-        let secret = found.get_match();
-        if let Some(lead) = found.name("lead")
-            && stays(&Assignment {
-                before: &start[..lead.start()],
-                lead: lead.as_str(),
-                value: &start[lead.end()..secret.end()],
-            })
-        {
-            // The value may still hold a secret of another shape.
-            searched = lead.end();
-            continue;
-        }
-        redacted.push_str(&start[copied..secret.start()]);
-        found.expand("${1}${2}${3}[redacted]${4}", &mut redacted);
-        (copied, searched) = (secret.end(), secret.end());
-    }
-    redacted.push_str(&start[copied..]);
+    let redacted = secrets::redact(start, variables).into_owned();
     // A mark can be longer than the secret, and that must not cost a text its end.
     if text.len() <= limit {
         return redacted;
@@ -131,14 +70,11 @@ impl Room {
         let size = value.as_str().map_or(PART_BYTES, |text| text.len().max(1));
         self.parts = self.parts.saturating_sub(1);
         self.bytes = self.bytes.saturating_sub(size);
-        if (SECRET_NAME.as_ref()).is_none_or(|words| words.is_match(name)) {
+        if secrets::is_secret_name(name) {
             return REDACTED.into();
         }
         match value {
-            Value::String(text) => redact_unless(text, limit, |it| {
-                it.is_of_the_program() || it.ends_a_prompt()
-            })
-            .into(),
+            Value::String(text) => redact_within(text, limit, Variables::Kept).into(),
             Value::Array(items) if items.len() <= self.parts => {
                 items.iter().map(|item| self.keep("", item)).collect()
             }

@@ -10,6 +10,7 @@ use guard_protocol::Refusal;
 use guard_protocol::elicitation::Choice;
 use guard_protocol::{Field, Message, Method, Peer, Role};
 use guard_types::outcome::Outcome;
+use guard_types::results::ResultRules;
 use serde_json::Value;
 use tokio::sync::watch;
 
@@ -40,6 +41,7 @@ pub struct Admitted {
     pub admission: Option<Box<Admission>>,
     /// How long the policy gives the server to answer.
     pub deadline: Option<Duration>,
+    pub result_rules: ResultRules,
 }
 
 impl Gate {
@@ -60,6 +62,7 @@ impl Gate {
             .load_if_new(caller.policy.as_ref())
             .await;
         let (mut admission, mut deadline) = (None, None);
+        let mut result_rules = ResultRules::default();
         if message.request_id().is_some() {
             if message.method() == Method::Listen {
                 let uris = message.texts(Field::ResourceSubscriptions);
@@ -89,10 +92,11 @@ impl Gate {
             };
             let judged = self.judge.judge(caller, request, is_later_round, waiting);
             admission = Some(judged.await.map_err(|no| on_the_wire(no, &subject))?);
-            if kind == Kind::Tool && !self.observes() {
-                deadline = self.policy(caller).and_then(|it| it.deadline(&subject));
-                if let Some(admission) = &mut admission {
-                    admission.lacks = self.lacking(caller, &subject);
+            if let Some(policy) = self.policy(caller).filter(|_| !self.observes()) {
+                result_rules = engine::result_rules(&policy, &request);
+                if let Some(admission) = admission.as_mut().filter(|_| kind == Kind::Tool) {
+                    deadline = policy.deadline(&subject);
+                    admission.lacks = self.lacking(&policy, &subject);
                 }
             }
         } else if self.judges(caller, Peer::Client, &message) {
@@ -102,6 +106,7 @@ impl Gate {
             permit: Permit::new(message),
             admission,
             deadline,
+            result_rules,
         })
     }
 
@@ -179,6 +184,12 @@ impl Gate {
         self.observes() || self.policy(caller).is_some_and(|it| it.lists_tool(name))
     }
 
+    /// The rules for a result whose request is not known.
+    pub fn strictest_result_rules(&self, caller: &Caller) -> ResultRules {
+        let policy = self.policy(caller).filter(|_| !self.observes());
+        policy.map_or_else(ResultRules::default, |it| it.strictest_result_rules())
+    }
+
     /// Whether the caller's policy may put a question to the person at the client.
     pub fn elicits(&self, caller: &Caller) -> bool {
         self.policy(caller).is_some_and(|it| it.approvals().elicits)
@@ -253,11 +264,9 @@ impl Gate {
     }
 
     /// The flags that would open the hosts which `tool` needs, and which the sandbox closes.
-    fn lacking(&self, caller: &Caller, tool: &str) -> Vec<String> {
+    fn lacking(&self, policy: &Policy, tool: &str) -> Vec<String> {
         let supervisor = &self.judge.supervisor;
-        let openings = supervisor.sandbox().and(supervisor.openings.as_ref());
-        let Some((openings, policy)) = openings.and_then(|it| Some((it, self.policy(caller)?)))
-        else {
+        let Some(openings) = supervisor.sandbox().and(supervisor.openings.as_ref()) else {
             return Vec::new();
         };
         let closed = policy.connects(tool).filter(|to| !openings.allows(to));

@@ -41,6 +41,9 @@ pub struct Entry {
     /// Such as `/tools/attach`.
     pub id: String,
     pub(super) deadline: Option<Duration>,
+    /// `Some(None)` lifts the cap of a less specific entry.
+    pub(super) max_result_size: Option<Option<u32>>,
+    pub(super) redacts_results: Option<bool>,
     pub(super) connects: Vec<Destination>,
     pub(super) logged: Vec<String>,
     /// The size up to which a logged value stays whole. Zero leaves it to the log.
@@ -50,6 +53,18 @@ pub struct Entry {
     pub(super) description: String,
     /// Where its key is, unless only an extended preset has it.
     pub(super) span: Option<Span>,
+}
+
+impl Entry {
+    pub(super) fn is_for_tools(&self) -> bool {
+        self.id.starts_with("/tools/") || self.id == "/all_tools"
+    }
+
+    /// Whether it refuses a request whatever the arguments are.
+    pub(super) fn always_refuses(&self) -> bool {
+        let mut rules = self.action.iter().chain(&self.rules);
+        rules.any(|rule| rule.verdict == Verdict::DenyIf && rule.condition.is_always())
+    }
 }
 
 /// A value in a successful result, by which the server says that the call has failed.

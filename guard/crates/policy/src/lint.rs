@@ -22,7 +22,7 @@ pub fn warnings(policy: &Policy) -> Vec<Finding> {
         );
     };
     for (name, entry) in policy.tools.iter() {
-        if name != "*" && !policy.lists_tool(name) {
+        if name != "*" && policy.hides(name) {
             warn(
                 &entry.span,
                 "this entry can never apply: the tool is hidden",

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::diagnostic::Diagnostic;
-use super::entry::Risk;
+use super::entry::{Entry, Risk};
 use super::limit::{Counter, Limit};
 use super::section::Section;
 use super::wildcard::{Wildcards, matches};
+use guard_types::results::ResultRules;
 use guard_types::sandbox::{Destination, Sandbox};
 use guard_types::scope::Scope;
 
@@ -43,6 +44,9 @@ pub struct Policy {
     pub watched: HashMap<String, Counter>,
     pub(super) hidden_names: HashSet<String>,
     pub(super) hidden_patterns: Wildcards,
+    pub(super) hides_denied: bool,
+    /// All that any entry asks of a result.
+    pub(super) strictest_result_rules: ResultRules,
     pub(super) scope: Scope,
     pub(super) sandbox: Option<Sandbox>,
     pub(super) sandbox_needs: Sandbox,
@@ -65,9 +69,23 @@ impl Policy {
         &self.files
     }
 
-    /// False for a hidden tool. A denied one stays in the list.
+    /// Whether `hide` covers `tool`, which is then answered as if it did not exist.
+    pub fn hides(&self, tool: &str) -> bool {
+        self.hidden_names.contains(tool) || !self.hidden_patterns.matching(tool).is_empty()
+    }
+
+    /// Whether `tool` stays in the server's list. A denied one does, unless `hide_denied` is set.
     pub fn lists_tool(&self, tool: &str) -> bool {
-        !self.hidden_names.contains(tool) && self.hidden_patterns.matching(tool).is_empty()
+        let is_denied = || {
+            let (listed, mut entries) = self.tools.find(tool);
+            !(listed || self.allows_unlisted) || entries.any(Entry::always_refuses)
+        };
+        !(self.hides(tool) || self.hides_denied && is_denied())
+    }
+
+    /// For a result whose request is not known.
+    pub fn strictest_result_rules(&self) -> ResultRules {
+        self.strictest_result_rules
     }
 
     pub fn scope(&self) -> &Scope {

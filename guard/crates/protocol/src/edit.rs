@@ -57,8 +57,7 @@ impl<'a> Edits<'a> {
         };
         let (mut kept, mut intact) = (Vec::new(), true);
         let read = Reader::new(array, Rigor::Lenient).array(|reader| {
-            let span = reader.spanned(Reader::skip)?;
-            match array.get(span.start..span.end).filter(|text| keep(text)) {
+            match Some(reader.token()?).filter(|text| keep(text)) {
                 Some(element) => kept.push(element),
                 None => intact = false,
             }

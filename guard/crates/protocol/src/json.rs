@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 
+use serde::Deserializer;
 use serde_json::{Map, Number, Value};
 use smallvec::SmallVec;
 
@@ -137,6 +138,12 @@ impl<'a> Reader<'a> {
             start,
             end: self.at,
         })
+    }
+
+    /// Checks the next value, and returns it as it is written.
+    pub fn token(&mut self) -> Result<&'a str, Error> {
+        let span = self.spanned(Self::skip)?;
+        self.since(span.start)
     }
 
     /// Checks the next value and passes over it.
@@ -376,6 +383,26 @@ pub fn decode_string(token: &str) -> Option<Cow<'_, str>> {
     } else {
         Some(Cow::Borrowed(inner))
     }
+}
+
+/// As [`decode_string`], with U+FFFD for a lone surrogate, which a debugger's raw bytes can give.
+pub fn decode_string_lossily(token: &str) -> Option<Cow<'_, str>> {
+    struct Lossy;
+    impl serde::de::Visitor<'_> for Lossy {
+        type Value = String;
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            formatter.write_str("a string")
+        }
+
+        fn visit_bytes<E>(self, bytes: &[u8]) -> Result<String, E> {
+            Ok(String::from_utf8_lossy(bytes).into_owned())
+        }
+    }
+    decode_string(token).or_else(|| {
+        let text = serde_json::Deserializer::from_str(token).deserialize_bytes(Lossy);
+        text.ok().map(Cow::Owned)
+    })
 }
 
 /// Integers stay exact up to 64 bits. Other numbers round as in Python and JavaScript.

@@ -16,6 +16,7 @@ mod method;
 mod recover_id;
 mod refusal;
 pub mod reply;
+mod results;
 mod rewrite;
 mod rounds;
 pub mod session;

@@ -16,6 +16,7 @@ use guard_protocol::session::{
 };
 use guard_protocol::{Id, Message, Peer};
 use guard_transport::{Frame, SendQueue};
+use guard_types::results::ResultRules;
 use guard_types::sync::lock;
 use http::HeaderMap;
 use tokio::sync::{Notify, SetOnce};
@@ -114,6 +115,10 @@ impl Driver for Live {
 
     fn lists_tool(&self, name: &str) -> bool {
         self.gate.lists_tool(&self.caller, name)
+    }
+
+    fn strictest_result_rules(&self) -> ResultRules {
+        self.gate.strictest_result_rules(&self.caller)
     }
 
     fn elicits(&self) -> bool {
@@ -313,6 +318,7 @@ impl Session {
                     permit: (admitted.permit, relay),
                     admission: admitted.admission,
                     deadline: admitted.deadline,
+                    result_rules: admitted.result_rules,
                 };
                 machine.admitted(ticket, admitted, now);
             }

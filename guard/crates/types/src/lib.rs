@@ -5,8 +5,11 @@
 pub mod address;
 pub mod outcome;
 pub mod ranges;
+pub mod results;
 pub mod sandbox;
 pub mod scope;
+pub mod secrets;
+pub mod size;
 pub mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;

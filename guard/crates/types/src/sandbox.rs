@@ -207,26 +207,10 @@ pub struct Summary {
     pub limits: Limits,
 }
 
-/// Reads an amount of memory. As in Docker and systemd, `4G` is `4GiB`.
+/// Reads an amount of memory.
 pub fn parse_memory(text: &str) -> Result<u64, &'static str> {
-    const FORM: &str = "write a size of 1MiB or more with its unit, such as 512MiB or 4GiB";
-    let text = text.trim().to_ascii_lowercase();
-    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let unit: u64 = match &text[number.len()..] {
-        "" | "b" => 1,
-        "k" | "ki" | "kib" => 1 << 10,
-        "m" | "mi" | "mib" => 1 << 20,
-        "g" | "gi" | "gib" => 1 << 30,
-        "t" | "ti" | "tib" => 1 << 40,
-        "kb" => 1_000,
-        "mb" => 1_000_000,
-        "gb" => 1_000_000_000,
-        "tb" => 1_000_000_000_000,
-        _ => return Err(FORM),
-    };
-    let bytes = number.trim().parse::<f64>().map_err(|_| FORM)? * unit as f64;
-    let is_sane = (f64::from(1 << 20)..1e18).contains(&bytes);
-    is_sane.then_some(bytes as u64).ok_or(FORM)
+    (crate::size::parse(text).filter(|bytes| *bytes >= 1 << 20))
+        .ok_or("write a size of 1MiB or more with its unit, such as 512MiB or 4GiB")
 }
 
 /// Reads a number of CPUs, and gives thousandths. The kernel's least share is a hundredth.

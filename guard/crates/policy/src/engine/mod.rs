@@ -27,6 +27,7 @@ use crate::condition::{Call, Number, Unjudged};
 use crate::entry::{Effect, Entry, Rule, SessionAccess, Verdict};
 use crate::gdb::{Class, Command};
 use crate::model::Policy;
+use guard_types::results::ResultRules;
 use guard_types::scope::Rights;
 
 /// How much of a name that the agent chose is repeated in a message, in characters.
@@ -159,6 +160,18 @@ pub fn decide(policy: &Policy, request: &Request<'_>) -> Decision {
     Ok(clearance)
 }
 
+/// What is to be done to the result. Each setting is that of the most specific entry that has it.
+pub fn result_rules(policy: &Policy, request: &Request<'_>) -> ResultRules {
+    let strictest = policy.strictest_result_rules();
+    if strictest.is_empty() {
+        return strictest;
+    }
+    entries_for(policy, request).map_or(strictest, |mut entries| ResultRules {
+        max_size: entries.clone().find_map(|it| it.max_result_size).flatten(),
+        redacts: entries.find_map(|it| it.redacts_results) == Some(true),
+    })
+}
+
 /// What a decision rests on, for `guard explain`.
 #[derive(Default)]
 pub struct Grounds {
@@ -206,7 +219,7 @@ fn entries_for<'a>(
         Refusal::new(rule, format!("{noun} {name:?} {what}."))
     };
     let unlisted = || denial("(default deny)", "is not permitted by policy");
-    if request.kind == Kind::Tool && !policy.lists_tool(request.name) {
+    if request.kind == Kind::Tool && policy.hides(request.name) {
         // It gets the answer that a tool which does not exist would get.
         if !policy.allows_unlisted {
             return Err(unlisted());

@@ -31,6 +31,7 @@ impl Reader {
 
         self.action(&fields, entry);
         self.notes(&fields, entry);
+        self.result_rules(&fields, entry);
         if entry.effect.is_none() {
             self.refuse(&fields, &["effect_when", "effect_as"], "without `effect`");
         }
@@ -121,7 +122,7 @@ impl Reader {
                 "connects" => entry.connects = self.destinations(Some(value)),
                 "deadline" => {
                     entry.deadline = self.duration(value);
-                    if !entry.id.starts_with("/tools/") && entry.id != "/all_tools" {
+                    if !entry.is_for_tools() {
                         let message = "this can never fire: only a tool call has a deadline";
                         self.report(Finding::warning(&value.span, message, "remove it"));
                     }

@@ -226,7 +226,7 @@ pub(super) fn setting_of(entry_id: &str, key: &str) -> String {
     format!("{entry}.{key}")
 }
 
-fn is_unlimited(node: &Node) -> bool {
+pub(super) fn is_unlimited(node: &Node) -> bool {
     (node.text()).is_some_and(|text| text.trim().eq_ignore_ascii_case(keys::UNLIMITED))
 }
 

@@ -8,6 +8,7 @@ mod entry;
 mod intercept;
 pub mod keys;
 mod limit;
+mod results;
 mod sandbox;
 mod settings;
 mod values;
@@ -131,6 +132,7 @@ impl Reader {
             self.refuse_unused_counters(layers.first()?.get("counters"));
         }
         policy.hidden_patterns = Wildcards::new(self.hidden_patterns.take());
+        policy.strictest_result_rules = results::strictest(&policy);
         policy.watched = self.watched_counters();
         policy.approvals.elicits = self.elicits.get();
         Some(policy)

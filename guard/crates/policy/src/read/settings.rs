@@ -23,6 +23,9 @@ impl Reader {
                 }
                 "attach_cap" => policy.scope.attach_cap = self.attach_cap(value),
                 "journal" => policy.scope.journal = self.word(value, keys::BOOLEANS) == Some(true),
+                "hide_denied" => {
+                    policy.hides_denied = self.word(value, keys::BOOLEANS) == Some(true);
+                }
                 "sandbox" => {
                     let sandbox = self.sandbox(value).unwrap_or_default();
                     policy.sandbox.get_or_insert_default().extend(sandbox);

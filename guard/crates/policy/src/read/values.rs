@@ -281,6 +281,19 @@ impl Reader {
             suggestion,
         )
     }
+
+    /// The error of `parse` is the suggestion.
+    pub(super) fn setting<T>(
+        &self,
+        node: &Node,
+        parse: fn(&str) -> Result<T, &'static str>,
+    ) -> Option<T> {
+        let text = self.text(node)?.trim();
+        match parse(text) {
+            Ok(value) => Some(value),
+            Err(remedy) => self.fail(&node.span, format!("{text:?} cannot be used here"), remedy),
+        }
+    }
 }
 
 /// Why a policy cannot hold a name.

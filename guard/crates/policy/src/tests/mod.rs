@@ -1,4 +1,5 @@
 mod errors;
+mod results;
 mod sandbox;
 mod saved_forms;
 mod schema;
@@ -18,6 +19,8 @@ const WRITE_KEYS: &str =
     include_str!("../../../../../tests/fixtures/formats/policy-v1-writes.yaml");
 const PATCH_KEYS: &str =
     include_str!("../../../../../tests/fixtures/formats/policy-v1-patches.yaml");
+const RESULT_KEYS: &str =
+    include_str!("../../../../../tests/fixtures/formats/policy-v1-results.yaml");
 
 #[track_caller]
 fn loaded(text: &str) -> Policy {

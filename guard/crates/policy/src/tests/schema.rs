@@ -44,7 +44,7 @@ fn it_accepts_what_the_reader_does() {
     let presets = presets::NAMES
         .iter()
         .map(|name| presets::text(name).unwrap());
-    for text in presets.chain([EVERY_KEY, SANDBOX_KEYS]) {
+    for text in presets.chain([EVERY_KEY, SANDBOX_KEYS, super::RESULT_KEYS]) {
         let document = as_json(text);
         let errors: Vec<_> = validator
             .iter_errors(&document)
@@ -103,6 +103,7 @@ fn the_fixture_and_the_manual_have_every_key() {
         APPROVAL_KEYS,
         WRITE_KEYS,
         super::PATCH_KEYS,
+        super::RESULT_KEYS,
     ]
     .into_iter()
     .flat_map(words)

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use guard_types::outcome::Outcome;
+use guard_types::results::ResultRules;
 use serde_json::Value;
 
 use super::driver::{Driver, Ticket};
@@ -76,6 +77,7 @@ pub struct Admitted<D: Driver> {
     pub admission: Option<D::Admission>,
     /// How long the server has to answer.
     pub deadline: Option<Duration>,
+    pub result_rules: ResultRules,
 }
 
 pub struct Forward<D: Driver> {

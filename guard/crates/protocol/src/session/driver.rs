@@ -1,5 +1,7 @@
 //! What a session needs of whoever drives it.
 
+use guard_types::results::ResultRules;
+
 use super::stream::Stream;
 use crate::{Message, Peer};
 
@@ -16,6 +18,8 @@ pub trait Driver {
     /// Whether the policy has a say in this notification.
     fn judges(&self, from: Peer, notification: &Message) -> bool;
     fn lists_tool(&self, name: &str) -> bool;
+    /// The rules for a result whose request is not known.
+    fn strictest_result_rules(&self) -> ResultRules;
     /// Whether the policy may put a question of the guard's own to the person at the client.
     fn elicits(&self) -> bool;
     /// Whether the client's later requests will belong to this session.

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use guard_types::results::ResultRules;
 use guard_types::sync::lock;
 use serde_json::Value;
 
@@ -38,6 +39,8 @@ pub(super) struct Task<A> {
     pub expires: Instant,
     /// The label of the session that created it.
     pub session: Arc<str>,
+    /// Those of the call that became this task.
+    pub result_rules: ResultRules,
     /// Gone once the task has ended.
     pub admission: Option<A>,
 }
@@ -91,6 +94,10 @@ impl<A> Grant<A> {
 
     pub(super) fn owns_task(&self, id: &str) -> bool {
         !self.has_neighbours || lock(&self.tasks).contains_key(id)
+    }
+
+    pub(super) fn result_rules_of(&self, task: &str) -> Option<ResultRules> {
+        Some(lock(&self.tasks).get(task)?.result_rules)
     }
 
     pub(super) fn end_task(&self, id: &str) -> Option<A> {

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use guard_types::outcome::Outcome;
+use guard_types::results::ResultRules;
 
 pub use action::{Action, Admitted, Answer, Candidate, Forward, Incident, Inspection};
 pub use driver::{Driver, Ticket};
@@ -30,6 +31,7 @@ use self::router::Router;
 use crate::elicitation::{self, Prompt};
 use crate::refusal::{Form, Refusal};
 use crate::reply;
+use crate::results;
 use crate::{
     BATCHING_REVISION, Edits, Field, Id, IdRecovery, Malformed, Message, Method, Packet, Peer,
     Recovered, Role,
@@ -437,11 +439,13 @@ impl<D: Driver> Session<D> {
             permit,
             admission,
             deadline,
+            result_rules,
         } = admitted;
         self.decided(ticket);
         let request = match (admission, self.requests.get_mut(ticket)) {
             (Some(admission), Some(request)) => {
                 request.admission = Some(admission);
+                request.result_rules = result_rules;
                 request.deadline = deadline.and_then(|time| Some((now.checked_add(time)?, time)));
                 self.router.flush_backlog(request.stream());
                 let due = request.deadline.map(|(due, _)| Action::WakeAt(due));
@@ -603,6 +607,9 @@ impl<D: Driver> Session<D> {
             (_, Ok(())) if self.is_stale_progress(&message) => return,
             (_, Ok(())) => {
                 self.observe(&message);
+                let Some(message) = self.filter_task_status(message) else {
+                    return;
+                };
                 let message = match elicitation::needs_label(&message, || self.driver.elicits()) {
                     true => elicitation::labelled(message),
                     false => message,
@@ -668,6 +675,9 @@ impl<D: Driver> Session<D> {
         if id.is_some_and(|id| self.requests.named(&self.requests.meant_by(id)).is_some()) {
             return None;
         }
+        let filtered = self.filter_result(response, self.driver.strictest_result_rules());
+        let filtered = filtered.ok()?;
+        let response = filtered.as_ref().unwrap_or(response);
         let mut edits = Edits::of(response);
         self.filter_lists(&mut edits, true);
         if elicitation::needs_label(response, || self.driver.elicits()) {
@@ -706,7 +716,7 @@ impl<D: Driver> Session<D> {
             (Method::Task, Some(task)) => self.end_task(task, response.task_outcome()),
             _ => {
                 if let Some(task) = response.created_task() {
-                    self.begin_task(&task, &response, request.admission.take(), now);
+                    self.begin_task(&task, &response, &mut request, now);
                 }
             }
         }
@@ -726,20 +736,15 @@ impl<D: Driver> Session<D> {
         self.settle_then_answer(request, outcome, body);
     }
 
-    fn begin_task(
-        &mut self,
-        id: &str,
-        created: &Message,
-        held: Option<D::Admission>,
-        now: Instant,
-    ) {
+    fn begin_task(&mut self, id: &str, created: &Message, call: &mut Request<D>, now: Instant) {
         let lifetime = created.number(Field::Ttl).map(Duration::from_millis);
         let expires = now + lifetime.unwrap_or(Duration::MAX).min(MAX_TASK_LIFETIME);
         let task = Task {
             created: now,
             expires,
             session: self.settings.label.clone(),
-            admission: held,
+            result_rules: call.result_rules,
+            admission: call.admission.take(),
         };
         let displaced = self.grant.adopt_task(id, task);
         self.settle(displaced, Outcome::Lost);
@@ -794,8 +799,9 @@ impl<D: Driver> Session<D> {
                 return;
             }
         };
-        let answer = match verdict {
-            Ok(()) => self.edited(&request, &response, note),
+        let rules = self.result_rules_for(&request);
+        let answer = match verdict.and_then(|()| self.filter_result(&response, rules)) {
+            Ok(filtered) => self.edited(&request, filtered.as_ref().unwrap_or(&response), note),
             Err(refusal) => refusal.answer(request.form, &request.client_id),
         };
         let mut used = stream.clone();
@@ -830,6 +836,44 @@ impl<D: Driver> Session<D> {
             edits.replace(Field::SubscriptionId, &request.client_id);
         }
         edits.finish()
+    }
+
+    fn result_rules_for(&self, request: &Request<D>) -> ResultRules {
+        match (request.method, &request.task) {
+            _ if request.is_ambiguous => self.driver.strictest_result_rules(),
+            (Method::Task | Method::TaskResult, task) => self.result_rules_of(task.as_deref()),
+            _ => request.result_rules,
+        }
+    }
+
+    fn result_rules_of(&self, task: Option<&str>) -> ResultRules {
+        let known = task.and_then(|task| self.grant.result_rules_of(task));
+        known.unwrap_or_else(|| self.driver.strictest_result_rules())
+    }
+
+    /// The message as `rules` have it, if that differs.
+    fn filter_result(
+        &mut self,
+        message: &Message,
+        rules: ResultRules,
+    ) -> Result<Option<Message>, Refusal> {
+        results::filter(message, rules).map_err(|why| {
+            self.notice(format!("a result was withheld: it {why}"));
+            Refusal::Rule {
+                rule: "(result)".to_owned(),
+                message: format!("The call was made, but its result is withheld: it {why}."),
+                retry_after: None,
+            }
+        })
+    }
+
+    /// A notification of a task's state can hold its result. `None` if that is withheld.
+    fn filter_task_status(&mut self, message: Message) -> Option<Message> {
+        if message.method() != Method::TaskStatus {
+            return Some(message);
+        }
+        let rules = self.result_rules_of(message.text(Field::TaskId).as_deref());
+        Some(self.filter_result(&message, rules).ok()?.unwrap_or(message))
     }
 
     /// An answer may be taken for that of another request, so a list is looked for in every result.

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use guard_types::results::ResultRules;
+
 use super::stream::{ReplyTo, Stream};
 use super::{Driver, Ticket};
 use crate::refusal::Form;
@@ -40,6 +42,7 @@ pub(super) struct Request<D: Driver> {
     /// Set when the request is forwarded.
     pub admission: Option<D::Admission>,
     pub deadline: Option<(Instant, Duration)>,
+    pub result_rules: ResultRules,
     pub reply_to: ReplyTo<D::Stream>,
 }
 
@@ -68,6 +71,7 @@ impl<D: Driver> Request<D> {
             round: None,
             admission: None,
             deadline: None,
+            result_rules: ResultRules::default(),
             reply_to,
         })
     }

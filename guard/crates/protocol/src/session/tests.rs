@@ -52,6 +52,10 @@ impl Driver for Fake {
     fn judges(&self, _: Peer, notification: &Message) -> bool {
         notification.method_name() == "judged"
     }
+    fn strictest_result_rules(&self) -> ResultRules {
+        ResultRules::default()
+    }
+
     fn lists_tool(&self, name: &str) -> bool {
         name != "hidden"
     }
@@ -197,6 +201,7 @@ impl World {
             permit: number,
             admission,
             deadline,
+            result_rules: ResultRules::default(),
         };
         self.session.admitted(candidate.ticket, admitted, self.now);
         self.run();

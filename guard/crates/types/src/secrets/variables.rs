@@ -24,7 +24,13 @@ impl Assignment<'_> {
     pub fn is_of_the_program(&self) -> bool {
         let line = self.line().trim_end_matches(is_in_name);
         let is_option = line.ends_with(['-', '?', '&']);
-        if is_option || !self.lead.trim_end().ends_with('=') || self.value.contains(QUOTES) {
+        // A value that stays is searched again, so a long one would make the work quadratic.
+        let is_long = self.value.len() > MAX_CONTEXT;
+        if is_option
+            || is_long
+            || !self.lead.trim_end().ends_with('=')
+            || self.value.contains(QUOTES)
+        {
             return false;
         }
         // A command can stand in a string, as in `gdb.execute("p token=1")`.
