@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail};
 
-use crate::shell::{Run, cache, cached, on_path};
+use crate::shell::{Run, cache, cached, is_root, on_path};
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
@@ -23,7 +23,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    if Command::new("id").arg("-u").read()?.trim() != "0" {
+    if !is_root()? {
         let list: Vec<_> = missing.iter().map(|name| name.to_string()).collect();
         bail!(
             "some packages are missing. Run this, then try again:\n  \

@@ -59,6 +59,10 @@ pub fn on_path(program: &str) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
+pub fn is_root() -> Result<bool> {
+    Ok(Command::new("id").arg("-u").read()?.trim() == "0")
+}
+
 pub trait Run {
     /// Runs to the end, and fails unless the program succeeds.
     fn run(&mut self) -> Result<()>;

@@ -1,9 +1,9 @@
 //! The whole test run: on the host, then in the guests.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::guest_build::GuestBuild;
-use crate::shell::{Run, cargo, workspace};
+use crate::shell::{Run, cargo, is_root, workspace};
 use crate::vm::{self, quoted};
 use crate::{apt, kernels, tools};
 
@@ -61,7 +61,16 @@ const NEED_ASLR: &str = "debugging::aslr::";
 /// These take minutes on each kernel under emulation, so the whole run leaves them out.
 const ONLY_BY_NAME: [&str; 2] = ["scale::", "containers::twenty"];
 
+/// Each test's time is printed, to show what makes a run long. libtest counts that as unstable.
+const TIMED: &str = "--test-threads=1 -Zunstable-options --report-time";
+
 pub fn everything() -> Result<()> {
+    tools::conda_client()?;
+    ensure!(
+        is_root()?,
+        "these tests switch between users and make namespaces, so they need root. Plain `cargo \
+         test` does not. Run this:\n  sudo -E env \"PATH=$PATH\" cargo xtask test"
+    );
     let tools = tools::install(&[])?;
     crate::gdb_suite::fetch()?;
     let mut host = cargo();
@@ -102,8 +111,9 @@ pub fn in_guests(kernels: &[String], filters: &[String]) -> Result<()> {
         format!(
             "{preamble}{{ bin/deps/vm --list {filters}; bin/deps/operator --list --ignored {filters}; }} \
                  | grep ': test$' >/dev/null || {{ echo 'no test has such a name'; exit 1; }}\n\
-             bin/deps/vm --test-threads=1 {skips} {filters} || failed=1\n\
-             bin/deps/operator --test-threads=1 --ignored {skips} {filters}\n\
+             export RUSTC_BOOTSTRAP=1\n\
+             bin/deps/vm {TIMED} {skips} {filters} || failed=1\n\
+             bin/deps/operator {TIMED} --ignored {skips} {filters}\n\
              test -z \"$failed\"\n"
         )
     };

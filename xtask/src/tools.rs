@@ -74,10 +74,7 @@ fn install_one(tool: &Path, home: &Path) -> Result<()> {
                     .run()?;
             }
             if !conda.is_empty() {
-                let micromamba = on_path("micromamba").context(
-                    "this tool comes from conda-forge; install micromamba and try again",
-                )?;
-                Command::new(micromamba)
+                Command::new(conda_client()?)
                     .args(["create", "-qy", "--override-channels", "-c", "conda-forge"])
                     .arg("--prefix")
                     .arg(home.join("conda"))
@@ -103,6 +100,15 @@ fn install_one(tool: &Path, home: &Path) -> Result<()> {
             }
             Ok(())
         },
+    )
+}
+
+/// A program that installs from conda-forge. All three take the same arguments.
+pub fn conda_client() -> Result<PathBuf> {
+    let found = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path);
+    found.context(
+        "some test tools come from conda-forge. Install micromamba with its makers' script, then \
+         try again in a new shell:\n  bash <(curl -fsSL https://micro.mamba.pm/install.sh)",
     )
 }
 

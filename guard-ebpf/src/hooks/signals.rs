@@ -97,7 +97,10 @@ fn control(file: File, command: u32) -> Option<i32> {
 #[inline(always)]
 fn note_signal_owner(file: File, replaces: bool) -> Option<i32> {
     match Actor::current() {
-        Some(actor) => (!SIGNAL_OWNERS.put(&file.0.0, &actor.domain)).then_some(NO_MEMORY),
+        Some(actor) => {
+            crate::sys::expect_signal_owners();
+            (!SIGNAL_OWNERS.put(&file.0.0, &actor.domain)).then_some(NO_MEMORY)
+        }
         None if replaces => forget_signal_owner(file),
         None => None,
     }
@@ -107,6 +110,7 @@ hook!(file_free_security(context) { forget_signal_owner(File(pointer(context, 0)
 
 #[inline(always)]
 fn forget_signal_owner(file: File) -> Option<i32> {
+    crate::sys::may_have_signal_owners().then_some(())?;
     // A look-up takes no lock, and nearly every file has no record.
     SIGNAL_OWNERS.find(&file.0.0)?;
     SIGNAL_OWNERS.remove(&file.0.0);

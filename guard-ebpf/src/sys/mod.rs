@@ -10,6 +10,7 @@ use core::ffi::c_void;
 use core::intrinsics::{AtomicOrdering, atomic_cxchg, atomic_xadd};
 use core::mem::MaybeUninit;
 use core::ptr;
+use core::sync::atomic::AtomicU64;
 
 use aya_ebpf::bindings::{
     BPF_F_NO_PREALLOC, BPF_LOCAL_STORAGE_GET_F_CREATE, BPF_NOEXIST, bpf_map_type,
@@ -26,6 +27,24 @@ static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
 /// Filled in by the loader.
 #[unsafe(no_mangle)]
 static LAYOUT: Layout = Layout::EMPTY;
+
+/// Zero while `SIGNAL_OWNERS` is known to be empty, which spares every closing of a file on the
+/// host a look-up. The loader sets it where that map was an earlier release's. Nothing clears it.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".data")]
+static MAY_HAVE_SIGNAL_OWNERS: AtomicU64 = AtomicU64::new(0);
+
+#[inline(always)]
+pub fn may_have_signal_owners() -> bool {
+    // SAFETY: the pointer is a static's. Volatile, as the loader and other programs write it.
+    unsafe { MAY_HAVE_SIGNAL_OWNERS.as_ptr().read_volatile() != 0 }
+}
+
+#[inline(always)]
+pub fn expect_signal_owners() {
+    // SAFETY: as above. Every writer stores the same aligned word.
+    unsafe { MAY_HAVE_SIGNAL_OWNERS.as_ptr().write_volatile(1) }
+}
 
 #[inline(always)]
 fn layout(part: &u32) -> u64 {

@@ -97,10 +97,9 @@ impl Totals {
     }
 
     pub fn add(&mut self, record: &Record) {
-        let reports = match record.event {
-            Event::Kernel { .. } => Some(true),
-            _ => self.reporting.get(&record.writer).copied(),
-        };
+        // A sandbox on the Landlock tier reports a few denials, and misses the rest.
+        let is_denial = matches!(record.event, Event::Kernel { .. });
+        let reports = (self.reporting.get(&record.writer).copied()).or(is_denial.then_some(true));
         self.kernel_denials_recorded = self.kernel_denials_recorded.max(reports);
         self.misses_kernel_denials |= reports == Some(false);
         let time = record.timestamp();

@@ -7,6 +7,7 @@ mod differential;
 mod elicitation;
 #[cfg(feature = "tools")]
 mod results;
+#[cfg(feature = "tools")]
 mod sdks;
 #[cfg(feature = "tools")]
 mod suite;

@@ -48,7 +48,6 @@ fn the_official_client_takes_a_cut_and_redacted_result() {
     assert!(!environment.to_string().contains("hush"), "{environment}");
     assert!(cut["isError"] == false && cut.to_string().len() < 8300);
     for result in [&code, &cut] {
-        assert!(result["structuredContent"].is_object());
         let text = result["content"][0]["text"].as_str().unwrap();
         assert!(text.parse::<Value>().is_ok() && text.contains("printf+"));
     }

@@ -10,6 +10,7 @@ use guard_tests::Lab;
 use guard_tests::confine::debugging::{debuggee, gdb, results};
 use guard_tests::confine::{Probe, exec, probe, signal};
 use guard_tests::{binary, load, wait_for};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -163,9 +164,15 @@ fn overhead() {
     }
     assert!(!std::path::Path::new(PINS).exists());
     let base = ordinary_work(&mut worker, &lab);
+    let watched = {
+        let inotify = Inotify::init(InitFlags::IN_CLOEXEC).unwrap();
+        let elsewhere = Lab::default();
+        (inotify.add_watch(&elsewhere.path(""), AddWatchFlags::IN_MOVE_SELF)).unwrap();
+        ordinary_work(&mut worker, &lab)
+    };
     let unguarded = debugging(|line| results(&mut guard_tests::command(line)));
 
-    let (daemon, mut domains, mut loaded) = (guest::daemon(), 0, Vec::new());
+    let (daemon, mut domains, mut loaded) = (guest::daemon(), 0, vec![watched]);
     wait_for("the programs to be detached", || {
         guest::attached().is_empty().then_some(())
     });
@@ -211,8 +218,8 @@ fn overhead() {
     }
 
     println!(
-        "\n| work | instructions without | with no domain | with a guard | and a sandbox | with 1 | with 100 | and a target |\n{}|",
-        "|---".repeat(8)
+        "\n| work | instructions without | with any inotify watch | with no domain | with a guard | and a sandbox | with 1 | with 100 | and a target |\n{}|",
+        "|---".repeat(9)
     );
     for (place, (kind, base)) in base.into_iter().enumerate() {
         let costs: Vec<_> = loaded
@@ -223,25 +230,25 @@ fn overhead() {
     }
     let [landlock, ebpf] = calls;
     println!(
-        "| stdio call, against Landlock | {:.0} | | {} | | | | |",
+        "| stdio call, against Landlock | {:.0} | | | {} | | | | |",
         landlock.0,
         ebpf.against(landlock)
     );
     for (place, kind) in ["GDB stepi", "GDB memory read"].into_iter().enumerate() {
         println!(
-            "| {kind} | {:.0} | | {} | | | | |",
+            "| {kind} | {:.0} | | | {} | | | | |",
             unguarded[place].0,
             guarded[place].against(unguarded[place])
         );
     }
     println!(
-        "| GDB stepi with breakpoints, against no journal | {:.0} | | {} | | | | |",
+        "| GDB stepi with breakpoints, against no journal | {:.0} | | | {} | | | | |",
         stepping.0,
         journaled.against(stepping)
     );
     for (place, kind) in ["start-up", "a compile"].into_iter().enumerate() {
         let (plain, cost) = (plain[place].0, sandboxed[place].against(plain[place]));
-        println!("| {kind}, against no sandbox | {plain:.0} | | | {cost} | | | |");
+        println!("| {kind}, against no sandbox | {plain:.0} | | | | {cost} | | | |");
     }
     println!("\nInstructions that the verifier went through, by program:");
     println!(

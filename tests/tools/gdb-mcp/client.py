@@ -1,4 +1,4 @@
-"""Runs GDB commands through the official client, which checks each result against its schema.
+"""Runs GDB commands through the official client, which checks the form of each result.
 
 Arguments: the program to debug, the commands as JSON, and then the server's command line.
 """

@@ -217,6 +217,10 @@ impl Closings {
         let Some(record) = state.record(id).ok().filter(|it| !it.never_had_target) else {
             return Ok(true);
         };
+        if self.has_stopped_a_target(id) {
+            self.ending.insert(id, began_ns);
+            return Ok(false);
+        }
         // A hold stays on a process after its entry has gone, and then means nothing.
         let holds =
             |(_, hold): &&Held| hold.entry.domain == id && state.entry(&hold.entry).is_some();
@@ -226,10 +230,7 @@ impl Closings {
             held_processes(kernel)?.iter().filter(holds),
             false,
         );
-        let has_stopped_a_target =
-            (self.under_way.iter()).any(|(key, it)| key.domain == id && it.killed);
-        let left = (!has_stopped_a_target).then(|| clean_up_in_time(kernel, &job, began_ns));
-        let Some(left) = left.flatten() else {
+        let Some(left) = clean_up_in_time(kernel, &job, began_ns) else {
             self.ending.insert(id, began_ns);
             return Ok(false);
         };
@@ -241,6 +242,10 @@ impl Closings {
             events.emit(record, closed(names.join(", "), outcome, &left));
         }
         Ok(true)
+    }
+
+    pub fn has_stopped_a_target(&self, id: DomainId) -> bool {
+        (self.under_way.iter()).any(|(key, it)| key.domain == id && it.killed)
     }
 
     pub fn is_closing_domain(&self, id: DomainId) -> bool {

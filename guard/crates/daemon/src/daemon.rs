@@ -203,9 +203,16 @@ impl Daemon {
                 self.state.remove_domain(id);
             }
         } else if is_ending {
-            domains::kill(&*self.kernel, record)?;
+            self.kill(id)?;
         }
         Ok(())
+    }
+
+    /// Its targets are stopped first, so that none runs into a breakpoint that is left behind.
+    fn kill(&mut self, id: DomainId) -> Outcome<()> {
+        // The rest must die even if the traces cannot be found.
+        let _ = (self.closings).kill_tracers(&*self.kernel, &mut self.state, id);
+        Ok(domains::kill(&*self.kernel, self.state.record(id)?)?)
     }
 
     fn report_all(&mut self, id: DomainId) -> Outcome<()> {
@@ -264,7 +271,12 @@ impl Daemon {
                 .collect::<Outcome<Vec<_>>>()?),
             Request::ReleaseAll => {
                 check_operator(&peer)?;
-                let names: Vec<_> = own(&self.state).map(|id| self.release(id, &peer)).collect();
+                let own = own(&self.state);
+                let delayed = own.clone().filter(|id| self.delays_release(*id, call));
+                if delayed.count() > 0 {
+                    return Ok(Answer::NotYet);
+                }
+                let names: Vec<_> = own.map(|id| self.release(id, &peer)).collect();
                 now(names.into_iter().collect::<Outcome<Vec<_>>>()?)
             }
             Request::On { domain, action } => {
@@ -519,11 +531,7 @@ impl Daemon {
             Action::Freeze { frozen } => {
                 now(kernel.control(&record.cgroup, Control::Freeze(frozen))?)
             }
-            Action::Kill => {
-                // The rest must die even if the traces cannot be found.
-                let _ = self.closings.kill_tracers(kernel, state, id);
-                now(domains::kill(kernel, state.record(id)?)?)
-            }
+            Action::Kill => now(self.kill(id)?),
             Action::End if record.adopted.is_some() => {
                 Err(Cause::Invalid.with("an adopted domain is released, not ended"))
             }
@@ -535,7 +543,10 @@ impl Daemon {
                 }
                 now(self.state.reconcile(&*self.kernel)?)
             }
-            Action::Release => now(self.release(id, peer)?),
+            Action::Release => match self.delays_release(id, call) {
+                true => Ok(Answer::NotYet),
+                false => now(self.release(id, peer)?),
+            },
         }
     }
 
@@ -611,13 +622,28 @@ impl Daemon {
         }
     }
 
+    /// Whether the domain's targets are still being cleaned of a killed tracer's breakpoints, and
+    /// `call` has time to wait for that. It kills what must not outlast the domain.
+    fn delays_release(&mut self, id: DomainId, call: &Call) -> bool {
+        let is_killed = self.kill_before_release(id, &call.peer).is_ok();
+        is_killed
+            && self.closings.has_stopped_a_target(id)
+            && has_time(&*self.kernel, call, MAX_WAIT_NS / 2)
+    }
+
+    fn kill_before_release(&mut self, id: DomainId, peer: &Peer) -> Outcome<()> {
+        let record = self.state.record(id)?;
+        kept_ptrace::check_manager(record, peer)?;
+        match record.keeps_ptrace {
+            true => self.kill(id),
+            false => Ok(()),
+        }
+    }
+
     fn release(&mut self, id: DomainId, peer: &Peer) -> Outcome<String> {
+        self.kill_before_release(id, peer)?;
         self.report_all(id)?;
         let (kernel, record) = (&*self.kernel, self.state.record(id)?);
-        kept_ptrace::check_manager(record, peer)?;
-        if record.keeps_ptrace {
-            domains::kill(kernel, record)?;
-        }
         let name = record.name.clone();
         if kernel.has_cgroup(record) {
             kernel.control(&record.cgroup, Control::Freeze(false))?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use guard_common::patches::Image;
+use guard_common::patches::{Image, MAX_LIMITS_PER_DOMAIN};
 use guard_common::{DomainId, lookup};
 
 use crate::events::Events;
@@ -47,12 +47,29 @@ pub(crate) fn follow(
         Holder::Rule(number) => record.rules.iter().any(|rule| rule.number == number),
         holder => (state.entries_of(id)).any(|(_, entry)| Holder::of(entry) == Some(holder)),
     });
+    // In the kernel each entry takes one place, and one more for each image.
+    let holders = || state.entries_of(id).filter_map(|(_, it)| Holder::of(it));
+    let mut room = MAX_LIMITS_PER_DOMAIN.saturating_sub(holders().count());
     for limit in limits.iter_mut().filter(|limit| limit.writes.has_names()) {
+        let entries = holders().filter(|it| *it == limit.holder).count().max(1);
+        let most = MAX_IMAGES.min(room / entries);
+        let mut samples = Vec::from_iter(images_under(kernel, state, id, limit.holder)?);
+        let is_crowded = samples.len() > most;
+        if is_crowded && !limit.is_crowded {
+            let text = format!(
+                "named ranges stay closed in some of a target's {} programs, since there is room \
+                 to find them in {most}; give addresses, or allow fewer processes",
+                samples.len()
+            );
+            events.emit(record, KernelEvent::Notice(text));
+        }
+        limit.is_crowded = is_crowded;
+        // A program that starts later takes no place from one that has it.
+        samples.sort_by_key(|(image, _)| limit.images.iter().all(|it| it.image() != *image));
+        samples.truncate(most);
+        room -= samples.len() * entries;
         let mut images = Vec::new();
-        for sample in images_under(kernel, state, id, limit.holder)?
-            .into_iter()
-            .take(MAX_IMAGES)
-        {
+        for sample in samples {
             let known = limit.images.iter().find(|it| it.image() == sample.0);
             let is_whole = known.is_some_and(|it| it.failure.is_none());
             let found = (!is_whole)

@@ -20,6 +20,9 @@ pub(crate) struct Limit {
     /// The user who set it, with whose rights its names are looked up.
     pub by: u32,
     pub images: Vec<Resolved>,
+    /// Its processes have more images than there is room for, and the log has been told.
+    #[serde(default)]
+    pub is_crowded: bool,
 }
 
 /// The entries that a limit is for.
@@ -90,6 +93,7 @@ impl Limit {
             writes: writes.clone(),
             by,
             images: Vec::new(),
+            is_crowded: false,
         })
     }
 

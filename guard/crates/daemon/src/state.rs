@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Bound;
 
 use guard_common::lookup::Tables;
-use guard_common::patches::{LimitKey, MAX_LIMITS_PER_DOMAIN, WriteLimit};
+use guard_common::patches::{Image, LimitKey, MAX_LIMITS_PER_DOMAIN, WriteLimit};
 use guard_common::sandbox::{Rule, RuleKey, Sandbox};
 use guard_common::{Domain, DomainId, EntryKey, MAX_ENTRIES, Rights, SealKey, TargetEntry, seal};
 
@@ -547,7 +547,10 @@ impl State {
         let limits = limited.flat_map(|record| {
             let entries = self.entries_of(record.id);
             let each = entries.filter_map(|(key, entry)| Some(record.limit_of(entry)?.lower(*key)));
-            each.flatten().take(MAX_LIMITS_PER_DOMAIN)
+            let mut each: Vec<_> = each.flatten().collect();
+            // No entry loses its plain addresses or its cap to another's images.
+            each.sort_by_key(|(key, _)| key.image != Image::default());
+            each.into_iter().take(MAX_LIMITS_PER_DOMAIN)
         });
         let limits = limits.collect();
         (self.limits).replace(self.limits.keys().copied().collect(), limits);

@@ -55,7 +55,7 @@ pub(in crate::cli) struct Run {
     command: Vec<OsString>,
     #[command(flatten)]
     sandbox: SandboxFlags,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Counts")]
     store: StoreFlags,
     #[command(flatten)]
     gate: MonitoringFlags,

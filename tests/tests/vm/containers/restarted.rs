@@ -13,34 +13,36 @@ fn says(record: &Value, words: &str) -> bool {
 }
 
 pub fn beneath_a_cgroup_parent(rounds: usize) {
+    // The daemon's log keeps what an earlier test's domain of the same name did.
+    let slice = &format!("lab{rounds}.slice");
     let (lab, victim) = (guest::lab(), Probe::unguarded());
     let line = run_line(
         "docker",
         &format!(
-            "--cgroup-parent=lab.slice --name kept --pid=host --network=none empty {} attach {}",
+            "--cgroup-parent={slice} --name kept --pid=host --network=none empty {} attach {}",
             probe().display(),
             victim.pid
         ),
     );
-    let adopt = ["adopt", "--cgroup-parent", "lab.slice", "--sandbox"];
+    let adopt = ["adopt", "--cgroup-parent", slice, "--sandbox"];
     operator::output(&lab, &adopt);
     for round in 0..rounds {
         shell("docker rm -f kept 2>&1");
         assert_eq!(answer_of(&mut command(&line)), "EPERM", "{round}");
         assert_eq!(shell("docker start -a kept"), "EPERM", "{round}");
     }
-    daemon_logged("lab.slice", |it| it["target"]["pid"] == victim.pid);
+    daemon_logged(slice, |it| it["target"]["pid"] == victim.pid);
 
-    shell("systemctl stop lab.slice");
-    daemon_logged("lab.slice", |it| says(it, "was removed"));
-    daemon_logged("lab.slice", |it| says(it, "is confined again"));
+    shell(&format!("systemctl stop {slice}"));
+    daemon_logged(slice, |it| says(it, "was removed"));
+    daemon_logged(slice, |it| says(it, "is confined again"));
     // The kernel needs no daemon for it.
     signal(guest::daemon(), Signal::SIGSTOP);
     let answer = std::panic::catch_unwind(|| shell("docker start -a kept"));
     signal(guest::daemon(), Signal::SIGCONT);
     assert_eq!(answer.unwrap(), "EPERM");
 
-    operator::output(&lab, &["release", "lab.slice"]);
+    operator::output(&lab, &["release", slice]);
     assert_eq!(shell("docker start -a kept"), "ok", "the control");
     shell("docker rm kept");
 }

@@ -330,11 +330,13 @@ fn load() -> Result<(Ebpf, Vec<String>)> {
     let types = KernelTypes::read()?;
     let layout = LayoutData(super::support::layout(&types)?);
     let pins: Vec<_> = entries(&maps_folder()).collect();
+    let inherits_maps = u64::from(!pins.is_empty());
     let mut loader = EbpfLoader::new();
     loader
         .allow_unsupported_maps()
         .verifier_log_level(VerifierLogLevel::default());
     loader.override_global("LAYOUT", &layout, true);
+    loader.override_global("MAY_HAVE_SIGNAL_OWNERS", &inherits_maps, true);
     for pin in &pins {
         if let Some(name) = pin.file_name().and_then(|name| name.to_str()) {
             loader.map_pin_path(name, pin);

@@ -157,7 +157,7 @@ impl Scene {
             match self.daemon.answer(&mut call)? {
                 Answer::Now(answer, _) => return Ok(answer),
                 Answer::Later(_) => return Ok(Value::Null),
-                Answer::NotYet => self.kernel.world().now_ns += TICK_NS,
+                Answer::NotYet => self.tick(),
             }
         }
     }
@@ -175,10 +175,12 @@ impl Scene {
     }
 
     fn pass_seconds(&mut self, seconds: u64) {
-        for _ in 0..seconds * 5 {
-            self.kernel.world().now_ns += TICK_NS;
-            let _ = self.daemon.tick();
-        }
+        (0..seconds * 5).for_each(|_| self.tick());
+    }
+
+    fn tick(&mut self) {
+        self.kernel.world().now_ns += TICK_NS;
+        let _ = self.daemon.tick();
     }
 
     fn domain(&self) -> Option<DomainId> {

@@ -65,8 +65,41 @@ fn a_named_range_follows_an_exec_and_gives_nothing_until_it_is_found() {
 }
 
 #[test]
+fn too_many_programs_are_reported_once_and_displace_no_earlier_one() {
+    with_log(|log| {
+        let mut scene = Scene::with_domain(&log);
+        scene.change_task(SERVICE, |task| task.base = 0x90_0000);
+        let mut unit = rule(json!({"unit": "web"}));
+        (unit["rights"], unit["ranges"]) = (json!(["patch"]), json!(["table"]));
+        let rescope = json!({"do": "rescope", "scope": {"targets": [unit]}});
+        scene.act(GUARD, rescope).unwrap();
+        for (count, notices) in [(15, 0), (20, 1)] {
+            for number in 1..=count {
+                let worker = Task {
+                    cgroup: "web",
+                    base: 0x1000 * u64::from(number),
+                    ..Task::default()
+                };
+                scene.kernel.world().tasks.insert(SERVICE + number, worker);
+            }
+            scene.pass_seconds(5);
+            assert_eq!(scene.told().matches("ranges stay closed").count(), notices);
+            assert_eq!(scene.spans(0x90_0000), [0x90_0000]);
+        }
+    });
+}
+
+#[test]
 fn a_target_runs_again_only_once_a_killed_tracers_breakpoints_are_out() {
-    let killings: [fn(&mut Scene) -> Outcome<Value>; 2] = [
+    let killings: [fn(&mut Scene) -> Outcome<Value>; 4] = [
+        |scene| scene.act(GUARD, json!({"do": "end"})),
+        |scene| {
+            let mut world = scene.kernel.world();
+            (world.contents.records.values_mut()).for_each(|it| it.keeps_ptrace = true);
+            drop(world);
+            scene.restart_daemon();
+            scene.act(OPERATOR, json!({"do": "release"}))
+        },
         |scene| scene.act(OPERATOR, revoke(TARGET)),
         |scene| scene.act(OPERATOR, json!({"do": "kill"})),
     ];

@@ -93,15 +93,13 @@ impl Proof {
              the ebpf tier",
         );
         let (files, unlogged) = match &self.sandbox {
-            Some(sandbox) => (
-                sandbox.unprotected(),
-                "refused reads and process access are",
-            ),
-            None => (Vec::from_iter(files), "kernel denials are enforced but"),
+            Some(sandbox) => (sandbox.unprotected(), "reads and access to processes"),
+            None => (Vec::from_iter(files), "operations"),
         };
         let rest = format!(
-            "limits, priority and OOM score of this user's other processes, and {unlogged} not \
-             logged. Use the ebpf tier; see `guard doctor`"
+            "the limits, priority and OOM score of this user's other processes. Also, the \
+             {unlogged} that the kernel denies are not logged. The ebpf tier closes both gaps; see \
+             `guard doctor`"
         );
         files
             .into_iter()

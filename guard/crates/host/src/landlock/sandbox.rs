@@ -79,7 +79,8 @@ impl Sandbox {
     pub fn unprotected(&self) -> Vec<String> {
         let Some(reason) = &self.without_namespaces else {
             let replaced = "a protected file, in the instant in which you replace or create it. Do \
-                 that while the backend is stopped, or start the guard under `ulimit -c 0`";
+                 that while the backend is stopped, or give up core dumps, which need this gap, by \
+                 starting the guard under `ulimit -c 0`";
             return Vec::from_iter(self.writes_cores.then(|| replaced.into()));
         };
         let remedy = "Allow user namespaces, or use the ebpf tier";
