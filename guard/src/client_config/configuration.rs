@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::clients::Scope;
+use super::scopes::Scope;
 use super::{Client, ConfigFile, Error, Problem, wrap};
 
 /// A client's scopes that exist, in order of precedence.
@@ -37,11 +37,8 @@ impl Configuration {
                 .is_ok()
         });
         if let Some(path) = named.filter(|path| scopes.iter().all(|scope| scope.path != *path)) {
-            scopes = vec![Scope {
-                path: path.to_owned(),
-                keys: vec![client.servers_key().to_owned()],
-                is_decisive: true,
-            }];
+            let scope = |keys: &&[&str]| Scope::new(path.to_owned(), keys, false);
+            scopes = client.tables().iter().map(scope).collect();
         }
         let mut files: Vec<ConfigFile> = Vec::new();
         for scope in scopes {
@@ -106,7 +103,7 @@ impl Configuration {
         Ok(changes)
     }
 
-    /// Codex merges the entries of one name key by key, so an edit to one can change another.
+    /// Some clients merge the entries of one name key by key, so an edit to one can change another.
     fn check_merge(
         &self,
         server: &str,
@@ -114,7 +111,7 @@ impl Configuration {
     ) -> Result<(), Error> {
         let files = self
             .defining(server)
-            .filter(|_| self.client == Client::Codex);
+            .filter(|_| self.client.merges_entries());
         let files: Vec<_> = files
             .map(|file| {
                 let change = changes.iter().find(|(old, _)| old.path() == file.path());

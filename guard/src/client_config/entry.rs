@@ -1,4 +1,4 @@
-//! One server's entry, in either syntax, with the place of each part in the text.
+//! One server's entry, in any syntax, with the place of each part in the text.
 
 use std::ops::Range;
 
@@ -7,8 +7,51 @@ use super::clients::Variable;
 
 pub(super) struct ServerEntry {
     pub name: String,
+    pub dialect: &'static Dialect,
     pub layout: Layout,
     pub members: Vec<Member>,
+}
+
+/// The keys and the words of one client's entries.
+pub(super) struct Dialect {
+    pub command: &'static str,
+    /// `None` where the command is one list, of the program and its arguments.
+    pub args: Option<&'static str>,
+    /// Any one of these holds a URL. The first is the usual one.
+    pub urls: &'static [&'static str],
+    /// Any one of these holds the variables. The first is the usual one.
+    pub environments: &'static [&'static str],
+    /// Each of these names the transport.
+    pub types: &'static [&'static str],
+    pub stdio_type: &'static str,
+    pub http_type: &'static str,
+    /// The transport of a URL whose entry names none.
+    pub default_type: &'static str,
+}
+
+impl Dialect {
+    /// The key of the list that ends with the server's arguments.
+    pub fn list(&self) -> &'static str {
+        self.args.unwrap_or(self.command)
+    }
+
+    /// The key that leads an entry for `launch`, the name of its transport, and its words.
+    pub fn spell<'a>(&self, launch: &'a Launch, url_key: &'a str) -> (&'a str, &str, &'a [String]) {
+        match launch {
+            Launch::Command(words) => (self.command, self.stdio_type, words),
+            Launch::Url(url) => (url_key, self.http_type, std::slice::from_ref(url)),
+        }
+    }
+
+    pub fn misshapen(&self) -> Problem {
+        let (url, command) = (self.urls.join("` or `"), self.command);
+        Problem::Shape(match self.args {
+            Some(args) => {
+                format!("one `{url}`, or a `{command}` and a list of strings as `{args}`")
+            }
+            None => format!("one `{url}`, or a list of strings as `{command}`"),
+        })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,6 +61,7 @@ pub(super) enum Layout {
     Inline,
     /// TOML with one key a line.
     Table,
+    Yaml,
 }
 
 pub(super) struct Member {
@@ -31,7 +75,30 @@ pub(super) enum Value {
     Text(String),
     Texts(Vec<(String, Range<usize>)>),
     Table(Vec<Member>),
+    /// False or null.
+    Off,
     Other,
+}
+
+impl Value {
+    pub fn is_unset(&self) -> bool {
+        match self {
+            Self::Texts(items) => items.is_empty(),
+            Self::Table(members) => members.is_empty(),
+            other => matches!(other, Self::Off),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Edit<'a> {
+    Launch {
+        wanted: &'a Launch,
+        /// Which of the dialect's keys a URL gets.
+        url_key: &'a str,
+    },
+    Add(&'a Variable),
+    Remove(&'a Variable),
 }
 
 /// How a client reaches a server.
@@ -58,13 +125,39 @@ impl ServerEntry {
         match self.member(key).map(|member| &member.value) {
             None => Ok(&[]),
             Some(Value::Texts(arguments)) => Ok(arguments),
-            Some(_) => Err(Problem::Shape),
+            Some(_) => Err(self.dialect.misshapen()),
         }
     }
 
-    /// The members of `env`.
+    pub fn is_toml(&self) -> bool {
+        matches!(self.layout, Layout::Inline | Layout::Table)
+    }
+
+    /// The members that have one of `keys`.
+    pub fn among(&self, keys: &'static [&str]) -> impl Iterator<Item = &Member> {
+        (self.members.iter()).filter(|member| keys.contains(&&*member.key))
+    }
+
+    pub fn url(&self) -> Option<&str> {
+        self.dialect.urls.iter().find_map(|key| self.text(key))
+    }
+
+    /// The member that holds the command or the URL.
+    pub fn lead(&self) -> Option<&Member> {
+        (self.member(self.dialect.command)).or_else(|| self.among(self.dialect.urls).next())
+    }
+
+    /// The key that holds the entry's variables, or would.
+    pub fn environment_key(&self) -> &str {
+        let keys = self.dialect.environments;
+        self.among(keys).next().map_or(keys[0], |held| &held.key)
+    }
+
     pub fn environment(&self) -> &[Member] {
-        match self.member("env").map(|member| &member.value) {
+        match self
+            .member(self.environment_key())
+            .map(|member| &member.value)
+        {
             Some(Value::Table(members)) => members,
             _ => &[],
         }
@@ -91,21 +184,37 @@ impl ServerEntry {
                 .filter(|member| member.key == key)
                 .count()
         };
-        if ["command", "args", "url", "type", "env"]
-            .into_iter()
-            .any(|key| count(key) > 1)
+        let dialect = self.dialect;
+        let keys = [
+            &[dialect.command, dialect.list()],
+            dialect.urls,
+            dialect.types,
+        ];
+        if keys.concat().into_iter().any(|key| count(key) > 1)
+            || self.among(dialect.environments).count() > 1
         {
             return Err(Problem::Repeated);
         }
-        match (self.text("command"), self.text("url")) {
-            (Some(program), None) => {
-                let arguments = self.list("args")?.iter().map(|(text, _)| text.clone());
-                Ok(Launch::Command(
-                    [program.to_owned()].into_iter().chain(arguments).collect(),
-                ))
-            }
-            (None, Some(url)) if self.member("args").is_none() => Ok(Launch::Url(url.to_owned())),
-            _ => Err(Problem::Shape),
+        let program = dialect.args.and_then(|_| self.text(dialect.command));
+        let listed = self.list(dialect.list())?.iter().map(|(word, _)| &**word);
+        let words: Vec<_> = program
+            .into_iter()
+            .chain(listed)
+            .map(String::from)
+            .collect();
+        let has_program = program.is_some() || dialect.args.is_none() && !words.is_empty();
+        let is_plain =
+            self.member(dialect.list()).is_none() && self.among(dialect.urls).count() == 1;
+        match (has_program, self.url()) {
+            (true, None) => Ok(Launch::Command(words)),
+            (false, Some(url)) if is_plain => Ok(Launch::Url(url.to_owned())),
+            _ => Err(dialect.misshapen()),
         }
     }
+}
+
+/// How many words at the end of a list stay when it becomes `new`.
+pub(super) fn common_end(old: &[(String, Range<usize>)], new: &[String]) -> usize {
+    let pairs = old.iter().rev().zip(new.iter().rev());
+    pairs.take_while(|((old, _), new)| old == *new).count()
 }

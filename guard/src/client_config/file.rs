@@ -5,9 +5,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
-use super::clients::{Scope, Variable};
-use super::entry::{Launch, ServerEntry};
-use super::{Client, Error, Problem, Wrapper, json, splice, toml, wrap};
+use super::clients::Variable;
+use super::entry::{Edit, Launch, Layout, ServerEntry};
+use super::scopes::Scope;
+use super::{Client, Error, Problem, Wrapper, json, recognise, splice, toml, wrap, yaml};
 
 const BYTE_ORDER_MARK: &str = "\u{feff}";
 
@@ -39,18 +40,21 @@ impl ConfigFile {
         mark: &'static str,
         text: String,
     ) -> Result<Self, Error> {
-        let entries = match client {
-            Client::Codex => toml::entries(&text, &scope.keys),
-            _ => json::entries(&text, &scope.keys),
+        let find = match client {
+            Client::Codex => toml::entries,
+            Client::Goose => yaml::entries,
+            _ => json::entries,
         };
+        let entries = find(&text, &scope.keys, client.dialect());
         let path = scope.path.clone();
         let entries = entries.map_err(|cause| Error::Syntax { path, cause })?;
+        let entries = entries.into_iter().filter_map(|entry| client.server(entry));
         Ok(Self {
             client,
             scope,
             mark,
             text,
-            entries,
+            entries: entries.collect(),
         })
     }
 
@@ -90,13 +94,20 @@ impl ConfigFile {
         matches!(self.launch(server), Ok((Some(_), _)))
     }
 
-    /// Whether the entry only adds settings to one in another of Codex's files.
+    /// The preset that seems to fit `server`, unless it is guarded already.
+    pub fn preset(&self, server: &str) -> Option<&'static str> {
+        match self.launch(server) {
+            Ok((None, launch)) => recognise::preset_for(&launch),
+            _ => None,
+        }
+    }
+
+    /// Whether the entry only adds settings to one in another of the client's files.
     pub(super) fn only_amends(&self, server: &str) -> bool {
-        let lacks = |key| {
-            self.entry(server)
-                .is_ok_and(|entry| entry.member(key).is_none())
+        let launches = |entry: &ServerEntry| {
+            entry.lead().is_some() || entry.member(entry.dialect.list()).is_some()
         };
-        self.client == Client::Codex && ["command", "args", "url"].into_iter().all(lacks)
+        self.client.merges_entries() && self.entry(server).is_ok_and(|entry| !launches(entry))
     }
 
     /// The file with `server` behind `wrapper`, in place of any earlier one.
@@ -105,17 +116,15 @@ impl ConfigFile {
         let (earlier, launch) = self.launch(server)?;
         let verdict = match earlier {
             Some(earlier) => earlier.check_replaceable(&launch),
-            None => wrap::check_wrappable(self.entry(server)?),
+            None => wrap::check_wrappable(self.entry(server)?, &launch),
         };
         verdict.map_err(|why| self.refusal(server, why))?;
         let (command, variables) = wrapper.around(&launch);
-        let mut file = self.with_launch(server, &command)?;
+        let mut file = self.with_launch(server, &command, None)?;
         for variable in variables.iter().rev() {
             if !file.has_variable(server, variable) {
                 self.check_private(server, variable)?;
-                file = file.edited(server, |text, entry| {
-                    splice::add_variable(text, entry, variable)
-                })?;
+                file = file.edited(server, Edit::Add(variable))?;
             }
         }
         let is_whole = variables
@@ -151,19 +160,28 @@ impl ConfigFile {
             )
             .ok()
         };
-        if let Some(backup) = backups.filter_map(read).filter(restores).last() {
+        let mut url_key = None;
+        let mut restored = None;
+        for backup in backups.filter_map(read) {
+            // Where a client has two keys for a URL, they may differ in meaning.
+            let entry = backup.entry(server).ok();
+            let same = entry.filter(|entry| entry.launch().as_ref() == Ok(&launch));
+            url_key = same
+                .and_then(|entry| Some(entry.lead()?.key.clone()))
+                .or(url_key);
+            restored = Some(backup).filter(restores).or(restored);
+        }
+        if let Some(backup) = restored {
             return self.with_text(backup.text);
         }
-        let mut file = self.with_launch(server, &launch)?;
+        let mut file = self.with_launch(server, &launch, url_key.as_deref())?;
         // A launched server may need a variable that the guard reads too.
         let is_for_guard = |held: &Variable| match launch {
             Launch::Url(_) => wrap::is_read_by_guard(&held.name, true),
             Launch::Command(_) => held.name.starts_with("GUARD_"),
         };
         for variable in self.entry(server)?.variables().filter(is_for_guard) {
-            file = file.edited(server, |text, entry| {
-                splice::remove_variable(text, entry, &variable)
-            })?;
+            file = file.edited(server, Edit::Remove(&variable))?;
         }
         wrap::check_unwrapped(file.entry(server)?).map_err(|why| self.refusal(server, why))?;
         Ok(file)
@@ -174,14 +192,14 @@ impl ConfigFile {
         entry.is_ok_and(|entry| entry.variables().any(|held| held.name == wanted.name))
     }
 
-    /// Claude Desktop has no way to refer to a variable, so its file gets the value.
+    /// A client that has no way to refer to a variable gets the value in its file.
     fn check_private(&self, server: &str, variable: &Variable) -> Result<(), Error> {
         let is_shared = self
             .path()
             .metadata()
             .is_ok_and(|file| file.mode() & 0o044 != 0);
         let is_copied = std::env::var(&variable.name).ok() == variable.value;
-        match self.client == Client::ClaudeDesktop && is_copied && is_shared {
+        match self.client.needs_values() && is_copied && is_shared {
             true => Err(self.refusal(server, Problem::Readable(variable.name.clone()))),
             false => Ok(()),
         }
@@ -225,25 +243,31 @@ impl ConfigFile {
         file.sync_all()
     }
 
-    fn with_launch(&self, server: &str, wanted: &Launch) -> Result<Self, Error> {
+    fn with_launch(
+        &self,
+        server: &str,
+        wanted: &Launch,
+        url_key: Option<&str>,
+    ) -> Result<Self, Error> {
         let holds = |entry: &ServerEntry| entry.launch().as_ref() == Ok(wanted);
-        let changed = self.edited(server, |text, entry| match holds(entry) {
-            true => Some(text.to_owned()),
-            false => splice::set_launch(text, entry, wanted),
-        })?;
+        let url_key = url_key.unwrap_or(self.client.dialect().urls[0]);
+        let changed = match holds(self.entry(server)?) {
+            true => self.with_text(self.text.clone())?,
+            false => self.edited(server, Edit::Launch { wanted, url_key })?,
+        };
         match changed.entry(server).is_ok_and(holds) {
             true => Ok(changed),
             false => Err(self.refusal(server, Problem::Layout)),
         }
     }
 
-    fn edited(
-        &self,
-        server: &str,
-        edit: impl Fn(&str, &ServerEntry) -> Option<String>,
-    ) -> Result<Self, Error> {
-        let changed =
-            edit(&self.text, self.entry(server)?).and_then(|text| self.with_text(text).ok());
+    fn edited(&self, server: &str, edit: Edit) -> Result<Self, Error> {
+        let entry = self.entry(server)?;
+        let text = match entry.layout {
+            Layout::Yaml => yaml::edited(&self.text, self.keys(), entry, edit),
+            _ => splice::edited(&self.text, entry, edit),
+        };
+        let changed = text.and_then(|text| self.with_text(text).ok());
         changed.ok_or_else(|| self.refusal(server, Problem::Layout))
     }
 

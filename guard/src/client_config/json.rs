@@ -5,9 +5,13 @@ use std::ops::Range;
 use jsonc_parser::common::Ranged;
 use jsonc_parser::{ParseOptions, ast, parse_to_ast};
 
-use super::entry::{Layout, Member, ServerEntry, Value};
+use super::entry::{Dialect, Layout, Member, ServerEntry, Value};
 
-pub(super) fn entries(text: &str, keys: &[String]) -> Result<Vec<ServerEntry>, String> {
+pub(super) fn entries(
+    text: &str,
+    keys: &[String],
+    dialect: &'static Dialect,
+) -> Result<Vec<ServerEntry>, String> {
     let options = ParseOptions {
         allow_loose_object_property_names: false,
         allow_missing_commas: false,
@@ -24,6 +28,7 @@ pub(super) fn entries(text: &str, keys: &[String]) -> Result<Vec<ServerEntry>, S
     }
     let entry = |server: &ast::ObjectProp| ServerEntry {
         name: server.name.as_str().to_owned(),
+        dialect,
         layout: Layout::Json,
         members: properties(&server.value).iter().map(member).collect(),
     };
@@ -45,6 +50,8 @@ fn member(property: &ast::ObjectProp) -> Member {
             .collect::<Option<_>>()
             .map_or(Value::Other, Value::Texts),
         ast::Value::Object(object) => Value::Table(object.properties.iter().map(member).collect()),
+        ast::Value::NullKeyword(_) => Value::Off,
+        ast::Value::BooleanLit(flag) if !flag.value => Value::Off,
         _ => Value::Other,
     };
     Member {

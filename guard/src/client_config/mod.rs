@@ -4,12 +4,16 @@
 
 mod clients;
 mod configuration;
+mod dialect;
 mod entry;
 mod file;
 mod json;
+mod recognise;
+mod scopes;
 mod splice;
 mod toml;
 mod wrap;
+mod yaml;
 
 use std::io;
 use std::path::PathBuf;
@@ -46,10 +50,12 @@ pub enum Problem {
     Missing,
     #[error("it or one of its keys appears twice; remove one")]
     Repeated,
-    #[error("it needs either a `url`, or a `command` and a list of strings as `args`")]
-    Shape,
-    #[error("its `command` holds arguments; move them to `args`")]
-    CommandLine,
+    #[error("it needs either {0}")]
+    Shape(String),
+    #[error("its program's name holds arguments; move them to `{0}`, as one string each")]
+    CommandLine(&'static str),
+    #[error("its URL holds a variable that Goose would no longer fill in; write the URL out")]
+    Unexpanded,
     #[error("it uses the older SSE transport; point it at the server's Streamable HTTP address")]
     Sse,
     #[error("it is reached by neither a command nor HTTP, which are what the guard speaks")]
@@ -58,7 +64,9 @@ pub enum Problem {
     Handwritten,
     #[error("Codex does not allow its `{0}` on the other kind of server; remove that key first")]
     Misplaced(String),
-    #[error("Codex merges it with the entry in {0}; define the server whole in one of the two")]
+    #[error(
+        "the client merges it with the entry in {0}; define the server whole in one of the two"
+    )]
     Split(PathBuf),
     #[error("it would hold the value of {0}, and others can read the file; run chmod 600 on it")]
     Readable(String),

@@ -1,62 +1,70 @@
-//! Edits to the text of an entry, which leave all else as it was written.
+//! Edits to the text of an entry in JSON or TOML, which leave all else as it was written.
 //!
 //! Each gives `None` for a layout that it does not fit. The caller parses the result again.
 
 use std::ops::Range;
 
 use super::clients::Variable;
-use super::entry::{Launch, Layout, Member, ServerEntry};
+use super::entry::{Edit, Launch, Layout, Member, ServerEntry, common_end};
 
 /// Replaces a range of the text.
 type Splice = (Range<usize>, String);
 
-pub(super) fn set_launch(text: &str, entry: &ServerEntry, wanted: &Launch) -> Option<String> {
-    let (key, kind, first, arguments) = match wanted {
-        Launch::Command(words) => ("command", "stdio", words.first()?, words.get(1..)?),
-        Launch::Url(url) => ("url", "http", url, &[][..]),
-    };
-    let lead = entry.member("command").or(entry.member("url"))?;
-    let mut splices = vec![(lead.value_at.clone(), quoted(first))];
+pub(super) fn edited(text: &str, entry: &ServerEntry, edit: Edit) -> Option<String> {
+    match edit {
+        Edit::Launch { wanted, url_key } => set_launch(text, entry, wanted, url_key),
+        Edit::Add(variable) => add_variable(text, entry, variable),
+        Edit::Remove(variable) => remove_variable(text, entry, variable),
+    }
+}
+
+fn set_launch(text: &str, entry: &ServerEntry, wanted: &Launch, url_key: &str) -> Option<String> {
+    let (key, kind, words) = entry.dialect.spell(wanted, url_key);
+    let ((first, arguments), lead) = (words.split_first()?, entry.lead()?);
+    let mut splices = Vec::new();
     if lead.key != key {
         splices.push((lead.key_at.clone(), written_key(entry.layout, key)));
-        splices.extend(
-            entry
-                .member("type")
-                .map(|member| (member.value_at.clone(), quoted(kind))),
-        );
+        let types = entry.among(entry.dialect.types);
+        splices.extend(types.map(|member| (member.value_at.clone(), quoted(kind))));
     }
-    match (entry.member("args"), wanted) {
+    let Some(args) = entry.dialect.args else {
+        splices.push(match (wanted, entry.list(&lead.key)) {
+            (Launch::Url(_), _) => (lead.value_at.clone(), quoted(first)),
+            (_, Ok(old)) => list_change(text, lead, old, words)?,
+            (_, Err(_)) => (lead.value_at.clone(), format!("[{}]", listed(words))),
+        });
+        return apply(text, splices);
+    };
+    splices.push((lead.value_at.clone(), quoted(first)));
+    match (entry.member(args), wanted) {
         (Some(list), Launch::Url(_)) => {
             splices.push((removal(text, entry.layout, list)?, String::new()))
         }
-        (Some(list), _) => splices.push(list_change(
-            text,
-            list,
-            entry.list("args").ok()?,
-            arguments,
-        )?),
+        (Some(list), _) => {
+            splices.push(list_change(text, list, entry.list(args).ok()?, arguments)?)
+        }
         (None, _) if arguments.is_empty() => {}
         (None, _) => {
             let list = format!("[{}]", listed(arguments));
-            splices.push(member_after(text, entry.layout, lead, "args", &list)?)
+            splices.push(member_after(text, entry.layout, lead, args, &list)?)
         }
     }
     apply(text, splices)
 }
 
 /// Puts `variable` first in `env` or `env_vars`, which is made if need be.
-pub(super) fn add_variable(text: &str, entry: &ServerEntry, variable: &Variable) -> Option<String> {
+fn add_variable(text: &str, entry: &ServerEntry, variable: &Variable) -> Option<String> {
     let name = &variable.name;
     let (key, [open, close], item) = match &variable.value {
         Some(value) => (
-            "env",
+            entry.environment_key(),
             ['{', '}'],
             assignment(entry.layout, name, &quoted(value)),
         ),
         None => ("env_vars", ['[', ']'], quoted(name)),
     };
     let Some(holder) = entry.member(key) else {
-        let (lead, value) = (entry.member("command")?, format!("{open}{item}{close}"));
+        let (lead, value) = (entry.lead()?, format!("{open}{item}{close}"));
         return apply(
             text,
             vec![member_after(text, entry.layout, lead, key, &value)?],
@@ -74,16 +82,12 @@ pub(super) fn add_variable(text: &str, entry: &ServerEntry, variable: &Variable)
 }
 
 /// Takes `env` or `env_vars` away too, if nothing else is in it.
-pub(super) fn remove_variable(
-    text: &str,
-    entry: &ServerEntry,
-    variable: &Variable,
-) -> Option<String> {
+fn remove_variable(text: &str, entry: &ServerEntry, variable: &Variable) -> Option<String> {
     let (key, items): (_, Vec<_>) = match variable.value {
         Some(_) => {
             let members = entry.environment().iter();
             (
-                "env",
+                entry.environment_key(),
                 members
                     .map(|member| (&member.key, member.key_at.start..member.value_at.end))
                     .collect(),
@@ -128,13 +132,7 @@ fn list_change(
     old: &[(String, Range<usize>)],
     new: &[String],
 ) -> Option<Splice> {
-    let same = |((old, _), new): &(&(String, _), &String)| old == *new;
-    let kept = old
-        .iter()
-        .rev()
-        .zip(new.iter().rev())
-        .take_while(same)
-        .count();
+    let kept = common_end(old, new);
     let added = listed(new.get(..new.len() - kept)?);
     let (Some((_, first)), Some((_, last))) = (old.first(), old.last()) else {
         let inside = list.value_at.start + 1;

@@ -2,9 +2,13 @@
 
 use toml_edit::{Document, Item, TableLike};
 
-use super::entry::{Layout, Member, ServerEntry, Value};
+use super::entry::{Dialect, Layout, Member, ServerEntry, Value};
 
-pub(super) fn entries(text: &str, keys: &[String]) -> Result<Vec<ServerEntry>, String> {
+pub(super) fn entries(
+    text: &str,
+    keys: &[String],
+    dialect: &'static Dialect,
+) -> Result<Vec<ServerEntry>, String> {
     let document = Document::parse(text).map_err(|error| error.to_string())?;
     let servers = keys
         .iter()
@@ -12,6 +16,7 @@ pub(super) fn entries(text: &str, keys: &[String]) -> Result<Vec<ServerEntry>, S
     let servers = servers.and_then(Item::as_table_like);
     let entry = |(name, server): (&str, &Item)| ServerEntry {
         name: name.to_owned(),
+        dialect,
         layout: if server.is_inline_table() {
             Layout::Inline
         } else {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Problem;
 use super::clients::Variable;
-use super::entry::{Launch, Layout, Member, ServerEntry, Value};
+use super::entry::{Launch, Layout, Member, ServerEntry};
 
 /// Holds a URL that may be a secret, since every user can read a command line.
 const URL_VARIABLE: &str = "GUARD_UPSTREAM_URL";
@@ -107,48 +107,57 @@ impl Wrapper {
 fn is_public(url: &str) -> bool {
     let rest = url.split_once("://").map_or(url, |(_, rest)| rest);
     let path = rest.split_once('/').map_or("", |(_, path)| path);
-    !url.contains(['@', '?', '#', '$']) && matches!(path.trim_end_matches('/'), "" | "mcp" | "sse")
+    !url.contains(['@', '?', '#', '$', '{'])
+        && matches!(path.trim_end_matches('/'), "" | "mcp" | "sse")
 }
 
 /// Whether a key is about authenticating to a URL. Clients keep adding such keys.
 fn is_credential(key: &str) -> bool {
     let key = key.to_ascii_lowercase();
-    ["auth", "header", "token", "scopes"]
+    ["auth", "header", "token", "scopes", "oidc", "client_"]
         .iter()
         .any(|word| key.contains(word))
 }
 
 /// Says why the guard cannot stand in for the client on this entry.
-pub(super) fn check_wrappable(entry: &ServerEntry) -> Result<(), Problem> {
-    if let Some(program) = entry.text("command") {
-        let is_line =
-            program.contains(' ') && !program.contains("${") && !Path::new(program).is_file();
-        return if is_line {
-            Err(Problem::CommandLine)
-        } else {
-            Ok(())
-        };
-    }
-    let url = entry.text("url").unwrap_or_default().to_ascii_lowercase();
-    let kind = entry.text("type").unwrap_or("http").to_ascii_lowercase();
+pub(super) fn check_wrappable(entry: &ServerEntry, launch: &Launch) -> Result<(), Problem> {
+    let url = match launch {
+        Launch::Url(url) => url.to_ascii_lowercase(),
+        Launch::Command(words) => {
+            let is_line = |program: &String| {
+                program.contains(' ') && !program.contains("${") && !Path::new(program).is_file()
+            };
+            return match words.first().is_some_and(is_line) {
+                true => Err(Problem::CommandLine(entry.dialect.list())),
+                false => Ok(()),
+            };
+        }
+    };
+    let dialect = entry.dialect;
+    let kind = dialect.types.iter().find_map(|key| entry.text(key));
+    let kind = kind.unwrap_or(dialect.default_type).to_ascii_lowercase();
     if kind == "sse" {
         return Err(Problem::Sse);
     }
-    if !kind.ends_with("http")
-        || !["http://", "https://", "${"]
-            .iter()
-            .any(|start| url.starts_with(start))
+    let starts = ["http://", "https://", "$", "{env:", "{file:"];
+    if !(kind.ends_with("http") || kind == dialect.http_type)
+        || !starts.iter().any(|start| url.starts_with(start))
+        || entry.text("socket").is_some()
     {
         return Err(Problem::Transport);
+    }
+    // Goose fills in the variables of a URL, but not those of another variable's value.
+    if entry.layout == Layout::Yaml && url.contains('$') {
+        return Err(Problem::Unexpanded);
     }
     for Member { key, value, .. } in entry
         .members
         .iter()
         .filter(|member| is_credential(&member.key))
     {
-        if !matches!(value, Value::Table(members) if members.is_empty()) {
+        if !value.is_unset() {
             return Err(Problem::Credentials(key.clone()));
-        } else if entry.layout != Layout::Json {
+        } else if entry.is_toml() {
             return Err(Problem::Misplaced(key.clone()));
         }
     }
@@ -157,7 +166,7 @@ pub(super) fn check_wrappable(entry: &ServerEntry) -> Result<(), Problem> {
 
 /// Codex cannot load its configuration at all if a URL's entry has a command's keys.
 pub(super) fn check_unwrapped(entry: &ServerEntry) -> Result<(), Problem> {
-    let is_strict = entry.layout != Layout::Json && entry.member("url").is_some();
+    let is_strict = entry.is_toml() && entry.member("url").is_some();
     let mut keys = ["env", "env_vars", "cwd"].into_iter();
     match keys.find(|key| is_strict && entry.member(key).is_some()) {
         Some(key) => Err(Problem::Misplaced(key.to_owned())),
@@ -165,21 +174,21 @@ pub(super) fn check_unwrapped(entry: &ServerEntry) -> Result<(), Problem> {
     }
 }
 
-/// Whether, of two entries that Codex merges, one supplies part of how the other is launched.
+/// Whether, of two entries that a client merges, one supplies part of how the other is launched.
 pub(super) fn depend_on_each_other(upper: &ServerEntry, lower: &ServerEntry) -> bool {
     let has = |entry: &ServerEntry, key| entry.member(key).is_some();
-    let launches = |entry| has(entry, "command") || has(entry, "url");
+    let launches = |entry: &ServerEntry| entry.lead().is_some();
     let signs_in = |entry: &ServerEntry| {
         entry
             .members
             .iter()
             .any(|member| is_credential(&member.key))
     };
-    let mut lists = ["args", "env_vars"].into_iter();
+    let mut lists = upper.dialect.args.into_iter().chain(["env_vars"]);
     match launches(upper) {
         true => {
             let is_inherited = |key| !has(upper, key) && lower.list(key) != Ok(&[]);
-            let differ = launches(lower) && has(upper, "url") != has(lower, "url");
+            let differ = launches(lower) && upper.url().is_some() != lower.url().is_some();
             lists.any(is_inherited) || differ || signs_in(lower)
         }
         false => lists.any(|key| has(upper, key)) || signs_in(upper),

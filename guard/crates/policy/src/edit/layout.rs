@@ -73,6 +73,18 @@ impl Layout<'_> {
         })
     }
 
+    /// Adds a first item to a list that has some. A comment above the old first one stays with it.
+    pub fn prepend(&self, place: Place<'_>, value: &Value) -> Option<Splices> {
+        let first = self.children(place.node).first()?.start;
+        if self.is_flow(place.node) {
+            let item = format!("{}, ", self.syntax.flow(value));
+            return Some(vec![(first..first, item)]);
+        }
+        let indent = " ".repeat(self.column(self.dash_before(first)?));
+        let end = self.line_end(place.key?.end);
+        Some(vec![(end..end, block(None, value, &indent, place.depth))])
+    }
+
     /// Gives an empty map, an empty list or null its first member.
     fn fill(&self, place: Place<'_>, key: Option<&str>, value: &Value) -> Option<Splices> {
         let (extent, depth) = (&place.node.extent, place.depth + 1);

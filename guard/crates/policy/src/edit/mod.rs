@@ -55,7 +55,7 @@ impl Editor {
 
     /// Null where there is nothing.
     pub fn get(&self, path: &[&str]) -> Value {
-        let place = self.descend(path).pop().filter(|it| it.depth == path.len());
+        let place = self.find(path);
         place.map_or(Value::Null, |place| value_of(place.node))
     }
 
@@ -86,7 +86,7 @@ impl Editor {
     /// Adds `item` to the end of the list at `path`, which it makes if need be.
     pub fn push(&mut self, path: &[&str], item: impl Into<Value>) -> Result<(), Error> {
         let item = item.into();
-        let Some(place) = self.descend(path).pop().filter(|it| it.depth == path.len()) else {
+        let Some(place) = self.find(path) else {
             return self.set(path, vec![item]);
         };
         let splices = self.layout().append(place, None, &item);
@@ -96,6 +96,34 @@ impl Editor {
                 empty @ Value::Null => *empty = vec![item].into(),
                 _ => return None,
             }
+            Some(())
+        })
+    }
+
+    /// Adds `item` to the start of the list at `path`, which it makes if need be.
+    pub fn prepend(&mut self, path: &[&str], item: impl Into<Value>) -> Result<(), Error> {
+        let item = item.into();
+        let Some(place) = self.find(path).filter(|it| !it.node.items().is_empty()) else {
+            return self.push(path, item);
+        };
+        let splices = self.layout().prepend(place, &item);
+        self.commit(path, splices, |root| {
+            slot(root, path)?.as_array_mut()?.insert(0, item);
+            Some(())
+        })
+    }
+
+    /// Gives the member at `path` another key, where it stands. What is not there stays so.
+    pub fn rename(&mut self, path: &[&str], key: &str) -> Result<(), Error> {
+        let (Some((old, above)), Some(place)) = (path.split_last(), self.find(path)) else {
+            return Ok(());
+        };
+        let written = self.layout().syntax.text(key);
+        let splices = place.key.map(|span| vec![(span.clone(), written)]);
+        self.commit(path, splices, |root| {
+            let members = slot(root, above)?.as_object_mut()?;
+            let value = members.remove(*old)?;
+            members.insert(key.to_owned(), value);
             Some(())
         })
     }
@@ -114,6 +142,10 @@ impl Editor {
             Value::Array(items) => last.parse().ok().map(|index| drop(items.remove(index))),
             other => other.as_object_mut()?.remove(*last).map(drop),
         })
+    }
+
+    fn find(&self, path: &[&str]) -> Option<Place<'_>> {
+        self.descend(path).pop().filter(|it| it.depth == path.len())
     }
 
     /// The root, and each node on the way to `path` as far as there are any.

@@ -20,7 +20,7 @@ impl Syntax {
             && !text.ends_with(' ')
             // Whatever a reader could take for a number or a keyword.
             && text.parse::<f64>().is_err()
-            && !text.starts_with("0x")
+            && !["0x", "0o", "0b"].iter().any(|base| text.starts_with(base))
             && !["true", "false", "null", "yes", "no"].contains(&&*text.to_lowercase());
         match is_plain {
             true => text.to_owned(),

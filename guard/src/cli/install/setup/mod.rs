@@ -1,7 +1,9 @@
 //! `guard setup`: wraps a server's entry in a client's configuration, or lists the entries.
 
+mod list;
+mod offer;
+
 use std::cell::OnceCell;
-use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,9 +14,7 @@ use clap::builder::PossibleValue;
 use serde::Serialize;
 
 use crate::cli::{Globals, NEGATIVE_VERDICT, ask, print, print_json};
-use crate::client_config::{
-    Client, ConfigFile, Configuration, Launch, Protection, Wrapper, is_read_by_guard,
-};
+use crate::client_config::{Client, ConfigFile, Configuration, Launch, Wrapper, is_read_by_guard};
 use guard_host::{self as confine, Enforce};
 use guard_policy::{self as policy, Source};
 use guard_types::sandbox::{Opening, Sandbox};
@@ -34,7 +34,7 @@ pub(in crate::cli) struct Arguments {
         requires = "server"
     )]
     config: Option<PathBuf>,
-    /// A built-in policy
+    /// A built-in policy; without this or -c, one that fits the server is offered
     #[arg(long, value_name = "NAME", group = "change", requires = "server")]
     preset: Option<String>,
     /// Launch the server directly again
@@ -61,7 +61,20 @@ pub(in crate::cli) struct Arguments {
 impl ValueEnum for Client {
     fn value_variants<'a>() -> &'a [Self] {
         use Client::*;
-        &[ClaudeCode, ClaudeDesktop, Cursor, Vscode, Codex]
+        &[
+            ClaudeCode,
+            ClaudeDesktop,
+            Cursor,
+            Vscode,
+            Codex,
+            Gemini,
+            Opencode,
+            Copilot,
+            Windsurf,
+            Zed,
+            Cline,
+            Goose,
+        ]
     }
 
     fn to_possible_value(&self) -> Option<PossibleValue> {
@@ -71,6 +84,13 @@ impl ValueEnum for Client {
             Self::Cursor => "cursor",
             Self::Vscode => "vscode",
             Self::Codex => "codex",
+            Self::Gemini => "gemini",
+            Self::Opencode => "opencode",
+            Self::Copilot => "copilot",
+            Self::Windsurf => "windsurf",
+            Self::Zed => "zed",
+            Self::Cline => "cline",
+            Self::Goose => "goose",
         }))
     }
 }
@@ -87,16 +107,6 @@ struct Change<'a> {
     others: Vec<Change<'a>>,
 }
 
-#[derive(Serialize)]
-struct Listed {
-    client: String,
-    file: PathBuf,
-    server: String,
-    guarded: bool,
-    #[serde(skip)]
-    state: &'static str,
-}
-
 pub(super) fn run(arguments: &Arguments, globals: &Globals) -> anyhow::Result<ExitCode> {
     let resolve = |file: &Path| {
         file.canonicalize()
@@ -105,16 +115,17 @@ pub(super) fn run(arguments: &Arguments, globals: &Globals) -> anyhow::Result<Ex
     let named = arguments.file.as_deref().map(resolve).transpose()?;
     let (named, folder) = (named.as_deref(), std::env::current_dir()?);
     let (Some(client), Some(server)) = (arguments.client, &arguments.server) else {
-        return list(arguments, &folder, named);
+        return list::list(arguments, &folder, named);
     };
     let configuration = Configuration::read(client, &folder, named)?;
     let chosen = choose(&configuration, server, named, arguments.undo)?;
-    let offer = OnceCell::new();
-    let edits = configuration.change(server, &chosen, |file| match arguments.undo {
-        true => Ok(file.unwrapped(server)?),
-        false => {
+    let source = (!arguments.undo).then(|| offer::policy(arguments, server, &chosen));
+    let (source, offer) = (source.transpose()?, OnceCell::new());
+    let edits = configuration.change(server, &chosen, |file| match &source {
+        None => Ok(file.unwrapped(server)?),
+        Some(source) => {
             let (_, launch) = file.launch(server)?;
-            let wrapper = wrapper(arguments, globals, client, server, &launch, &offer)?;
+            let wrapper = wrapper(arguments, globals, client, server, &launch, source, &offer)?;
             check_confinable(&launch, arguments.confinement.enforce)?;
             Ok(file.wrapped(server, &wrapper)?)
         }
@@ -214,20 +225,14 @@ fn wrapper(
     client: Client,
     server: &str,
     launch: &Launch,
+    source: &Source,
     offer: &OnceCell<bool>,
 ) -> anyhow::Result<Wrapper> {
-    let (source, mut flags) = match (&arguments.config, &arguments.preset) {
-        (Some(file), _) => (
-            Source::File(file.clone()),
-            vec!["-c".to_owned(), absolute(file)?],
-        ),
-        (_, Some(name)) => (
-            Source::Preset(name.clone()),
-            vec!["--preset".to_owned(), name.clone()],
-        ),
-        _ => bail!("name a policy with --preset or -c, or pass --undo"),
+    let mut flags = match source {
+        Source::File(file) => vec!["-c".to_owned(), absolute(file)?],
+        Source::Preset(name) => vec!["--preset".to_owned(), name.clone()],
     };
-    let policy = policy::load(&source)?;
+    let policy = policy::load(source)?;
     let has_webhook = policy.approvals().webhook.is_some();
     let crate::cli::host::ConfineFlags { enforce, name } = &arguments.confinement;
     let name = name
@@ -246,7 +251,10 @@ fn wrapper(
     match arguments.sandbox.asked() {
         Some(_) if !can_have_one => bail!("a server at a URL gets its sandbox from `guard adopt`"),
         Some(sandbox) => flags.extend(sandbox_flags(sandbox)?),
-        None if can_have_one && !has_one && *offer.get_or_init(|| wants_sandbox(arguments)) => {
+        None if can_have_one
+            && !has_one
+            && *offer.get_or_init(|| offer::wants_sandbox(arguments)) =>
+        {
             flags.push("--sandbox".to_owned());
         }
         None => {}
@@ -254,10 +262,8 @@ fn wrapper(
     if let Some(folder) = &globals.state_dir {
         flags.extend(["--state-dir".to_owned(), absolute(folder)?]);
     }
-    // These two speak Streamable HTTP to any URL, where the guard would guess from its ending.
-    if let (Client::ClaudeCode | Client::Codex, Launch::Url(url)) = (client, launch)
-        && url.contains("/sse")
-    {
+    // The guard would guess the transport from the URL's ending.
+    if client.never_guesses_sse() && matches!(launch, Launch::Url(url) if url.contains("/sse")) {
         flags.extend(["--upstream-transport".to_owned(), "http".to_owned()]);
     }
     let makes_requests = has_webhook || matches!(launch, Launch::Url(_));
@@ -306,66 +312,6 @@ fn sandbox_flags(sandbox: Sandbox) -> anyhow::Result<Vec<String>> {
     Ok(flags)
 }
 
-/// Asks, where there is someone to ask.
-fn wants_sandbox(arguments: &Arguments) -> bool {
-    let question =
-        "Run the server in a sandbox, which closes the home folder and the network? [Y/n]";
-    let wanted = !arguments.yes && !arguments.dry_run && ask(question, true).unwrap_or(false);
-    if !wanted {
-        log::warn!("files and the network stay open to the server; --sandbox closes them");
-    }
-    wanted
-}
-
-fn list(arguments: &Arguments, folder: &Path, named: Option<&Path>) -> anyhow::Result<ExitCode> {
-    let is_chosen = |client: &&Client| arguments.client.is_none_or(|chosen| chosen == **client);
-    let (mut listed, mut seen) = (Vec::new(), HashSet::new());
-    for &client in Client::value_variants().iter().filter(is_chosen) {
-        let configuration = Configuration::read(client, folder, named)?;
-        for file in &configuration.files {
-            // VS Code reads Claude Code's .mcp.json too.
-            let is_new = seen.insert((file.path().to_owned(), file.keys().to_vec()));
-            let is_wanted = is_new && named.is_none_or(|named| named == file.path());
-            listed.extend(file.servers().filter(|_| is_wanted).map(|server| {
-                let protection = configuration.protection(file, server);
-                Listed {
-                    client: spelling(&client),
-                    file: file.path().to_owned(),
-                    server: server.to_owned(),
-                    guarded: protection == Protection::Guarded,
-                    state: match protection {
-                        Protection::Guarded => "guarded",
-                        Protection::Partly => "partly",
-                        Protection::Direct => "direct",
-                        Protection::Unused => "unused",
-                    },
-                }
-            }));
-        }
-    }
-    if arguments.json {
-        print_json(&listed)?;
-    } else if listed.is_empty() {
-        log::info!("found no servers in this folder's or this user's client configurations");
-    } else {
-        for Listed {
-            client,
-            file,
-            server,
-            state,
-            ..
-        } in &listed
-        {
-            print(format_args!(
-                "{client:<15} {:<20} {state:<8} {}",
-                printable(server),
-                file.display()
-            ))?;
-        }
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
 fn absolute(path: &Path) -> anyhow::Result<String> {
     let path = std::path::absolute(path)?;
     let text = path.to_str().with_context(|| {
@@ -375,11 +321,4 @@ fn absolute(path: &Path) -> anyhow::Result<String> {
         )
     })?;
     Ok(text.to_owned())
-}
-
-fn spelling(choice: &impl ValueEnum) -> String {
-    choice
-        .to_possible_value()
-        .map(|value| value.get_name().to_owned())
-        .unwrap_or_default()
 }
