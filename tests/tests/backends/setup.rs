@@ -1,5 +1,7 @@
 //! `guard setup`, on configurations in a scratch home folder.
 
+mod dialects;
+mod offers;
 #[cfg(feature = "tools")]
 mod readme;
 #[cfg(feature = "tools")]
@@ -40,11 +42,24 @@ fn setup(lab: &Lab, arguments: &str) -> Output {
     setup_with(lab, arguments, &[])
 }
 
-fn setup_with(lab: &Lab, arguments: &str, variables: &[(&str, &str)]) -> Output {
+fn command(lab: &Lab, arguments: &str) -> Command {
     let mut guard = lab.guard();
     guard.env_clear().env("HOME", lab.path("home")).arg("setup");
-    guard.envs(variables.iter().copied());
-    guard.args(arguments.split_whitespace()).output().unwrap()
+    guard.args(arguments.split_whitespace());
+    guard
+}
+
+fn setup_with(lab: &Lab, arguments: &str, variables: &[(&str, &str)]) -> Output {
+    let mut guard = command(lab, arguments);
+    guard.envs(variables.iter().copied()).output().unwrap()
+}
+
+/// Runs on a terminal, at which `answers` are typed.
+fn answer(lab: &Lab, arguments: &str, answers: &str) -> Output {
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    nix::unistd::write(&terminal.master, answers.as_bytes()).unwrap();
+    let mut guard = command(lab, arguments);
+    guard.stdin(terminal.slave).output().unwrap()
 }
 
 #[track_caller]
@@ -480,7 +495,10 @@ fn the_guards_variables_reach_it_through_clients_that_drop_them() {
     ];
     for (client, expected) in [
         ("cursor", "${env:GUARD_WEBHOOK_SECRET}"),
+        ("windsurf", "${env:GUARD_WEBHOOK_SECRET}"),
+        ("gemini", "${GUARD_WEBHOOK_SECRET}"),
         ("claude-desktop", "hush"),
+        ("cline", "hush"),
     ] {
         for env in [json!({}), json!({"KEY": "kept"})] {
             let lab = Lab::default();
@@ -491,7 +509,7 @@ fn the_guards_variables_reach_it_through_clients_that_drop_them() {
                 let line = format!("{client} dbg --file file --preset pwno --yes");
                 setup_with(&lab, &line, &variables).status.success()
             };
-            assert_eq!(wrap(0o644), client == "cursor");
+            assert_eq!(wrap(0o644), expected != "hush");
             assert!(wrap(0o600));
             let after: Value = serde_json::from_str(&read(&path)).unwrap();
             let mut wanted = env.clone();
@@ -545,19 +563,7 @@ fn a_sandbox_is_offered_and_its_flags_are_passed_on() {
     assert!(String::from_utf8_lossy(&unasked.stderr).contains("--sandbox closes them"));
     assert!(!read(&path).contains("--sandbox"));
 
-    let terminal = nix::pty::openpty(None, None).unwrap();
-    nix::unistd::write(&terminal.master, b"\ny\n").unwrap();
-    let mut asked = lab.guard();
-    asked.env("HOME", lab.path("home")).stdin(terminal.slave);
-    assert!(
-        asked
-            .arg("setup")
-            .args(line.split(' '))
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    assert!(answer(&lab, line, "\ny\n").status.success());
     assert!(read(&path).contains("--sandbox"));
 
     succeed(

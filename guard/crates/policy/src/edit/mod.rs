@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use self::layout::{Layout, Place, Splices};
 use self::render::Syntax;
+use crate::diagnostic::Finding;
 use crate::document::{self, Content, Node};
 
 pub use crate::document::encode_like;
@@ -27,7 +28,14 @@ pub enum Error {
 
 /// A file's text, with `\n` line ends.
 pub fn decode(bytes: &[u8]) -> Result<String, Error> {
-    document::decode(bytes).map_err(|(_, finding)| Error::Unreadable(finding.message))
+    document::decode(bytes).map_err(|(text, finding)| unreadable(&text, &finding))
+}
+
+fn unreadable(text: &str, finding: &Finding) -> Error {
+    let before = text.bytes().take(finding.span.start);
+    let line = 1 + before.filter(|byte| *byte == b'\n').count();
+    let (cause, remedy) = (&finding.message, &finding.suggestion);
+    Error::Unreadable(format!("line {line}: {cause}; {remedy}"))
 }
 
 /// A policy's text, in YAML or JSON, which need not load as a policy.
@@ -44,7 +52,7 @@ pub struct Editor {
 impl Editor {
     /// `name` is the file's, which says what a leading brace opens.
     pub fn open(name: &str, text: String) -> Result<Self, Error> {
-        let root = document::parse(name, &text).map_err(|it| Error::Unreadable(it.message))?;
+        let root = document::parse(name, &text).map_err(|it| unreadable(&text, &it))?;
         let name = name.to_owned();
         Ok(Self { name, text, root })
     }

@@ -51,6 +51,23 @@ fn a_value_is_written_in_the_style_of_its_surroundings() {
 }
 
 #[test]
+fn a_first_item_and_a_new_key_leave_the_rest_as_written() {
+    for (before, after) in [
+        ("old: [b] # it\nz: 1", "new: [a, b] # it\nz: 1"),
+        ("'old': []", "new: [a]"),
+        ("old: # all\n# b\n- b\n", "new: # all\n- a\n# b\n- b\n"),
+        ("old:\n    - 'b' # it", "new:\n    - a\n    - 'b' # it"),
+        (r#"{"old": ["b"]}"#, r#"{"new": ["a", "b"]}"#),
+    ] {
+        let edit = |it: &mut Editor| {
+            it.prepend(&["old"], "a")?;
+            it.rename(&["old"], "new")
+        };
+        assert_eq!(edited(before, edit), after);
+    }
+}
+
+#[test]
 fn a_removal_leaves_the_comments() {
     for (before, after) in [
         ("hide: [a, b, c]", "hide: [a, c]"),

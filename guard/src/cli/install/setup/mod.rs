@@ -259,6 +259,9 @@ fn wrapper(
         }
         None => {}
     }
+    if flags.iter().any(|flag| flag == "--sandbox") {
+        offer::warn_of_downloads(launch, &flags);
+    }
     if let Some(folder) = &globals.state_dir {
         flags.extend(["--state-dir".to_owned(), absolute(folder)?]);
     }

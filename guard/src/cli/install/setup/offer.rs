@@ -1,10 +1,12 @@
 //! What `guard setup` offers where the command line leaves it open: a preset, and the sandbox.
 
+use std::path::Path;
+
 use anyhow::bail;
 
 use super::Arguments;
 use crate::cli::ask;
-use crate::client_config::ConfigFile;
+use crate::client_config::{ConfigFile, Launch};
 use guard_policy::{Source, presets};
 
 /// The policy that the command line names, or else the server's preset if the user accepts it.
@@ -47,6 +49,25 @@ pub(super) fn wants_sandbox(arguments: &Arguments) -> bool {
         log::warn!("files and the network stay open to the server; --sandbox closes them");
     }
     wanted
+}
+
+/// A server that is fetched as it starts would fail in the client, where few see the cause.
+pub(super) fn warn_of_downloads(launch: &Launch, flags: &[String]) {
+    let Launch::Command(words) = launch else {
+        return;
+    };
+    let runs = |name| {
+        words
+            .first()
+            .is_some_and(|program| Path::new(program).ends_with(name))
+    };
+    let downloads =
+        runs("uvx") || runs("npx") && words.iter().any(|word| word.ends_with("@latest"));
+    if downloads && !flags.iter().any(|flag| flag == "--connect") {
+        log::warn!(
+            "this command downloads the server when it starts, which the sandbox prevents; install the server and name its program, or open its registry with --connect"
+        );
+    }
 }
 
 fn may_ask(arguments: &Arguments) -> bool {
