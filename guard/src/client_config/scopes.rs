@@ -239,3 +239,31 @@ fn main_worktree(repository: &Path) -> PathBuf {
     });
     main.unwrap_or_else(|| repository.to_owned())
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::ValueEnum;
+
+    use super::*;
+
+    /// Otherwise a sandboxed backend could take the guard out of its own next launch.
+    #[test]
+    fn the_sandbox_protects_every_file_that_a_client_reads_from_a_project() {
+        let project = tempfile::tempdir().unwrap();
+        let project = project.path().canonicalize().unwrap();
+        let protected = guard_host::sandbox::protected_names(&project);
+        let scopes = Client::value_variants()
+            .iter()
+            .flat_map(|client| client.scopes(&project));
+        let inside: Vec<_> = scopes
+            .filter(|scope| scope.path.starts_with(&project))
+            .collect();
+        assert!(!inside.is_empty());
+        for Scope { path, .. } in inside {
+            assert!(
+                protected.iter().any(|name| path.starts_with(name)),
+                "{path:?}"
+            );
+        }
+    }
+}

@@ -8,8 +8,14 @@ use super::paths::{children, is_within, name_of, outermost, resolve, text_of, va
 #[rustfmt::skip]
 const NAMES: &[&str] = &[
     // MCP clients and agents
-    ".mcp.json", ".agents", ".claude", ".codex", ".continue", ".cursor", ".gemini", ".kiro",
-    ".opencode", ".roo", ".windsurf", "opencode.json", "AGENTS.md", "CLAUDE.md", "GEMINI.md",
+    ".mcp.json", ".agents", ".claude", ".cline", ".codex", ".continue", ".cursor", ".devin",
+    ".gemini", ".github", ".goose", ".kiro", ".opencode", ".roo", ".windsurf", "opencode.json",
+    "opencode.jsonc",
+    // Their instructions
+    ".clinerules", ".cursorrules", ".goosehints", ".rules", ".windsurfrules", "AGENTS.md",
+    "CLAUDE.md", "GEMINI.md",
+    // Gemini CLI gives these variables to the guard that it starts, LD_LIBRARY_PATH included.
+    ".env",
     // Editors
     ".devcontainer", ".idea", ".vscode", ".zed",
     // Shells and debuggers
