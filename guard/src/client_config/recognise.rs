@@ -13,10 +13,12 @@ enum Registry {
     PyPi,
 }
 
+type Package = (Registry, &'static str);
+
 /// Each preset, with its server's program and its package. The other registry may hold an unrelated
 /// server of the same name.
 #[rustfmt::skip]
-const SERVERS: [(&str, &str, Option<(Registry, &str)>); 8] = [
+const SERVERS: [(&str, &str, Option<Package>); 8] = [
     ("frida-mcp", "frida-mcp", Some((Registry::PyPi, "frida-mcp"))),
     ("gdb-mcp", "gdb-mcp", Some((Registry::PyPi, "gdb-mcp"))),
     ("lldb-mcp", "lldb-mcp", None),
