@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use self::layout::{Layout, Place, Splices};
 use self::render::Syntax;
+use crate::diagnostic::Finding;
 use crate::document::{self, Content, Node};
 
 pub use crate::document::encode_like;
@@ -27,7 +28,14 @@ pub enum Error {
 
 /// A file's text, with `\n` line ends.
 pub fn decode(bytes: &[u8]) -> Result<String, Error> {
-    document::decode(bytes).map_err(|(_, finding)| Error::Unreadable(finding.message))
+    document::decode(bytes).map_err(|(text, finding)| unreadable(&text, &finding))
+}
+
+fn unreadable(text: &str, finding: &Finding) -> Error {
+    let before = text.bytes().take(finding.span.start);
+    let line = 1 + before.filter(|byte| *byte == b'\n').count();
+    let (cause, remedy) = (&finding.message, &finding.suggestion);
+    Error::Unreadable(format!("line {line}: {cause}; {remedy}"))
 }
 
 /// A policy's text, in YAML or JSON, which need not load as a policy.
@@ -44,7 +52,7 @@ pub struct Editor {
 impl Editor {
     /// `name` is the file's, which says what a leading brace opens.
     pub fn open(name: &str, text: String) -> Result<Self, Error> {
-        let root = document::parse(name, &text).map_err(|it| Error::Unreadable(it.message))?;
+        let root = document::parse(name, &text).map_err(|it| unreadable(&text, &it))?;
         let name = name.to_owned();
         Ok(Self { name, text, root })
     }
@@ -55,7 +63,7 @@ impl Editor {
 
     /// Null where there is nothing.
     pub fn get(&self, path: &[&str]) -> Value {
-        let place = self.descend(path).pop().filter(|it| it.depth == path.len());
+        let place = self.find(path);
         place.map_or(Value::Null, |place| value_of(place.node))
     }
 
@@ -86,7 +94,7 @@ impl Editor {
     /// Adds `item` to the end of the list at `path`, which it makes if need be.
     pub fn push(&mut self, path: &[&str], item: impl Into<Value>) -> Result<(), Error> {
         let item = item.into();
-        let Some(place) = self.descend(path).pop().filter(|it| it.depth == path.len()) else {
+        let Some(place) = self.find(path) else {
             return self.set(path, vec![item]);
         };
         let splices = self.layout().append(place, None, &item);
@@ -96,6 +104,34 @@ impl Editor {
                 empty @ Value::Null => *empty = vec![item].into(),
                 _ => return None,
             }
+            Some(())
+        })
+    }
+
+    /// Adds `item` to the start of the list at `path`, which it makes if need be.
+    pub fn prepend(&mut self, path: &[&str], item: impl Into<Value>) -> Result<(), Error> {
+        let item = item.into();
+        let Some(place) = self.find(path).filter(|it| !it.node.items().is_empty()) else {
+            return self.push(path, item);
+        };
+        let splices = self.layout().prepend(place, &item);
+        self.commit(path, splices, |root| {
+            slot(root, path)?.as_array_mut()?.insert(0, item);
+            Some(())
+        })
+    }
+
+    /// Gives the member at `path` another key, where it stands. What is not there stays so.
+    pub fn rename(&mut self, path: &[&str], key: &str) -> Result<(), Error> {
+        let (Some((old, above)), Some(place)) = (path.split_last(), self.find(path)) else {
+            return Ok(());
+        };
+        let written = self.layout().syntax.text(key);
+        let splices = place.key.map(|span| vec![(span.clone(), written)]);
+        self.commit(path, splices, |root| {
+            let members = slot(root, above)?.as_object_mut()?;
+            let value = members.remove(*old)?;
+            members.insert(key.to_owned(), value);
             Some(())
         })
     }
@@ -114,6 +150,10 @@ impl Editor {
             Value::Array(items) => last.parse().ok().map(|index| drop(items.remove(index))),
             other => other.as_object_mut()?.remove(*last).map(drop),
         })
+    }
+
+    fn find(&self, path: &[&str]) -> Option<Place<'_>> {
+        self.descend(path).pop().filter(|it| it.depth == path.len())
     }
 
     /// The root, and each node on the way to `path` as far as there are any.
