@@ -14,10 +14,16 @@ macro_rules! presets {
 }
 
 presets! {
+    "frida-mcp",
+    "frida-mcp-readonly",
     "gdb-mcp",
     "gdb-mcp-readonly",
     "mcp-debugger",
     "mcp-debugger-readonly",
+    "mcp-gdb",
+    "mcp-gdb-readonly",
+    "pwndbg-mcp",
+    "pwndbg-mcp-readonly",
     "pwno",
     "pwno-readonly",
     "x64dbg",
