@@ -1,5 +1,6 @@
 //! What is known of servers' tools: from the presets, from scans, and from what guards have seen.
 
+mod guess;
 pub mod risk;
 pub mod scans;
 

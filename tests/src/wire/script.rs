@@ -42,6 +42,8 @@ pub struct Fixture {
     record: Option<Mutex<File>>,
     /// A file of tool definitions or a list of names, as `--tools` gave it.
     tools: String,
+    /// The members `resources`, `resourceTemplates` and `prompts` of the file that `--offers` named.
+    offers: Value,
     page: usize,
     calls: AtomicU64,
     questions: Mutex<HashMap<String, Sender<Value>>>,
@@ -51,13 +53,16 @@ pub struct Fixture {
 const SLOW: [&str; 5] = ["flood", "ask", "sleep_ms", "wait_for", "shell"];
 
 impl Fixture {
-    /// Reads `--record FILE`, `--tools FILE|NAME,NAME…` and `--page SIZE` from `flags`.
+    /// Reads `--record FILE`, `--tools FILE|NAME,NAME…`, `--offers FILE` and `--page SIZE` from `flags`.
     pub fn new(flags: &[String]) -> Self {
         let open = |path| File::options().create(true).append(true).open(path);
         let tools = Self::flag(flags, "--tools").unwrap_or("echo,read_memory,write_memory");
         Self {
             record: Self::flag(flags, "--record").map(|path| open(path).unwrap().into()),
             tools: tools.to_owned(),
+            offers: Self::flag(flags, "--offers").map_or(Value::Null, |path| {
+                serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+            }),
             page: Self::flag(flags, "--page").map_or(1 << 20, |size| size.parse().unwrap()),
             calls: AtomicU64::new(0),
             questions: Mutex::default(),
@@ -157,6 +162,12 @@ impl Fixture {
             return Ok(result.clone());
         }
         let capabilities = json!({"tools": {}, "resources": {}, "prompts": {}});
+        let cursor = params["cursor"].as_str();
+        let offered = |member| match &self.offers[member] {
+            Value::Array(items) => Ok(self.page_of(member, items, cursor)),
+            Value::Null => Err((-32601, "Method not found")),
+            _ => Err((-32603, "scripted failure")),
+        };
         let mut result = match request["method"].as_str().unwrap_or_default() {
             "initialize" => json!({
                 "protocolVersion": params["protocolVersion"].as_str().min(Some(LEGACY)),
@@ -166,7 +177,10 @@ impl Fixture {
             "server/discover" => {
                 json!({"supportedVersions": [MODERN], "capabilities": capabilities})
             }
-            "tools/list" => self.list(params["cursor"].as_str()),
+            "tools/list" => self.list(cursor),
+            "resources/list" => offered("resources")?,
+            "resources/templates/list" => offered("resourceTemplates")?,
+            "prompts/list" => offered("prompts")?,
             "tools/call" => self.call(params, heard),
             "resources/read" => json!({"contents": [{"uri": params["uri"], "text": "read"}]}),
             "prompts/get" => json!({"messages": []}),
@@ -190,10 +204,14 @@ impl Fixture {
             Ok(file) => serde_json::from_slice(&file).unwrap(),
             Err(_) => self.tools.split(',').map(named).collect(),
         };
+        self.page_of("tools", &tools, cursor)
+    }
+
+    fn page_of(&self, member: &str, items: &[Value], cursor: Option<&str>) -> Value {
         let start = cursor.map_or(0, |cursor| cursor.parse().unwrap());
-        let end = tools.len().min(start + self.page);
-        let mut page = json!({"tools": tools[start..end]});
-        if end < tools.len() {
+        let end = items.len().min(start + self.page);
+        let mut page = json!({member: items[start..end]});
+        if end < items.len() {
             page["nextCursor"] = end.to_string().into();
         }
         page

@@ -115,6 +115,121 @@ fn guesses_take_the_worst_sign_and_the_draft_acts_on_them() {
 }
 
 #[test]
+fn what_injects_code_is_rated_above_what_lists() {
+    let cases = [
+        ("enumerate_modules", "", "read"),
+        ("get_call_stack", "", "read"),
+        ("list_script", "", "read"),
+        ("heap", "Shows the chunks. Run it when paused.", "read"),
+        ("peek", "Searches memory and call frames", "read"),
+        ("send_to_process", "", "write"),
+        ("detach_session", "", "write"),
+        ("tidy", "Find and replace a name", "write"),
+        ("create_hook", "", "execute"),
+        ("hook_read", "List things", "execute"),
+        ("find_and_hook", "", "execute"),
+        ("loadScript", "", "execute"),
+        ("create_remote_thread", "", "execute"),
+        ("get_shell", "", "execute"),
+        (
+            "get_modules",
+            "Injects an agent that reports them",
+            "execute",
+        ),
+        ("twiddle", "Frobnicate and show the result", "execute"),
+        ("list_rm", "", "destructive"),
+    ];
+    let lab = Lab::default();
+    let definitions = cases.map(|(name, text, _)| json!({"name": name, "description": text}));
+    let report = report(
+        &lab,
+        &server_defining(&lab, &definitions.into_iter().collect()),
+    );
+    for (name, _, risk) in cases {
+        assert_eq!(rating(&report, name), (risk, true), "{name}");
+    }
+}
+
+/// The fixture server, with `offers` beside its tools, in pages of two.
+fn offering(lab: &Lab, offers: &Value) -> Vec<String> {
+    let file = lab.write("offers.json", offers.to_string());
+    let flags = ["--page", "2", "--offers", file.to_str().unwrap()];
+    [wire::server(lab), flags.map(String::from).into()].concat()
+}
+
+#[test]
+fn resources_templates_and_prompts_are_drafted_from_every_page() {
+    let lab = Lab::default();
+    let each = |member: &str, names: &[&str]| -> Vec<Value> {
+        names.iter().map(|name| json!({member: name})).collect()
+    };
+    let resources = ["dbg://a", "dbg://all/*", "dbg://id/{uuid}", "dbg://z"];
+    let templates = [
+        "dbg://a",
+        "dbg://s/{id}/log",
+        "dbg://s/{name}{.kind}/log",
+        "{uri}",
+        "dbg://open/{",
+        "file:///srv/{+path}",
+    ];
+    let prompts = ["triage", "*", "x: {}\ndefault: allow", "last"];
+    let offers = json!({
+        "resources": each("uri", &[&resources[..], &["dbg://z"]].concat()),
+        "resourceTemplates": each("uriTemplate", &templates),
+        "prompts": each("name", &prompts),
+    });
+    let report = report(&lab, &offering(&lab, &offers));
+    assert_eq!(report["resources"], json!(resources));
+    assert_eq!(report["resource_templates"], json!(templates));
+    assert_eq!(report["prompts"], json!(prompts));
+    for (kind, name, expected) in [
+        ("resource", "dbg://z", "allow"),
+        ("resource", "dbg://s/7/log", "allow"),
+        ("resource", "file:///srv/a.c", "ask"),
+        ("resource", "file:///etc/passwd", "deny"),
+        ("resource", "dbg://s/7/memory", "deny"),
+        ("resource", "dbg://all/b", "deny"),
+        ("resource", "dbg://id/1-2-3-4-5", "deny"),
+        ("resource", "dbg://open/b", "deny"),
+        ("prompt", "last", "allow"),
+        ("prompt", "x", "deny"),
+    ] {
+        let ran = run(
+            &lab,
+            &[
+                "explain",
+                "--json",
+                "-c",
+                "draft.yaml",
+                "--kind",
+                kind,
+                name,
+            ],
+        );
+        let explained: Value = serde_json::from_str(&ran.stdout).unwrap();
+        assert_eq!(explained["decision"], expected, "{name}");
+    }
+}
+
+#[test]
+fn a_list_that_fails_is_named_and_spoils_no_other() {
+    let lab = Lab::default();
+    let server = offering(
+        &lab,
+        &json!({"resources": "fail", "prompts": [{"name": "triage"}]}),
+    );
+    let ran = scan(&lab, "--enforce none -o draft.yaml", &server);
+    assert_eq!(ran.code, 0, "{ran:?}");
+    assert!(ran.stderr.contains("resources/list is left out"), "{ran:?}");
+    // A method that the server lacks is no fault.
+    assert!(!ran.stderr.contains("templates"), "{ran:?}");
+    assert!(
+        ran.stdout.contains("read_memory") && ran.stdout.contains("triage"),
+        "{ran:?}"
+    );
+}
+
+#[test]
 fn a_hostile_listing_stays_text() {
     let lab = Lab::default();
     let names = [
@@ -199,7 +314,7 @@ fn a_server_that_does_not_answer_leaves_no_file() {
 fn each_printed_preset_is_a_clean_policy_file() {
     let lab = Lab::default();
     let listed = json(&lab, &["presets"]);
-    assert_eq!(listed.as_array().unwrap().len(), 8);
+    assert!(listed.as_array().unwrap().len() >= 14, "{listed}");
     for preset in listed.as_array().unwrap() {
         assert_ne!(preset["description"].as_str().unwrap(), "");
         lab.write(

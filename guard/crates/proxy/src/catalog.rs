@@ -1,4 +1,4 @@
-//! Asks a server for its tools, with no policy in between.
+//! Asks a server for its tools, resources and prompts, with no policy in between.
 
 use std::sync::Arc;
 
@@ -24,12 +24,59 @@ use guard_types::text::printable;
 const MAX_LIST_BYTES: usize = 64 << 20;
 const MAX_PAGES: usize = 10_000;
 
-/// The definitions of all the server's tools. It waits as long as the server takes.
-pub async fn list_tools(server: &Server) -> Result<Vec<Value>, Error> {
+/// The definitions of all that a server lists, as it gave them.
+pub struct Offer {
+    pub tools: Vec<Value>,
+    pub resources: Vec<Value>,
+    pub resource_templates: Vec<Value>,
+    pub prompts: Vec<Value>,
+}
+
+/// Waits as long as the server takes. Only the tools must be listed: a fault in another list is
+/// logged as a warning, and leaves that list empty.
+pub async fn list_offer(server: &Server) -> Result<Offer, Error> {
     let mut client = Client::connect(server).await?;
-    let tools = client.list_tools().await;
+    let offer = client.list_offer().await;
     client.close().await;
-    Ok(tools?)
+    Ok(offer?)
+}
+
+/// One of MCP's paginated lists.
+struct List {
+    method: &'static str,
+    /// The member of a result that holds a page.
+    member: &'static str,
+    /// The capability of a server that has it.
+    capability: &'static str,
+}
+
+const TOOLS: List = List {
+    method: "tools/list",
+    member: "tools",
+    capability: "tools",
+};
+const RESOURCES: List = List {
+    method: "resources/list",
+    member: "resources",
+    capability: "resources",
+};
+const TEMPLATES: List = List {
+    method: "resources/templates/list",
+    member: "resourceTemplates",
+    capability: "resources",
+};
+const PROMPTS: List = List {
+    method: "prompts/list",
+    member: "prompts",
+    capability: "prompts",
+};
+
+/// What the start of a session settled.
+struct Opening {
+    /// What every later request needs.
+    params: Value,
+    /// `None` where there was no handshake to declare them.
+    capabilities: Option<Value>,
 }
 
 struct Client {
@@ -45,6 +92,16 @@ enum Wire {
 
 fn unexpected(what: &str) -> Failure {
     Failure::Unexpected(printable(what).into_owned())
+}
+
+/// Tools are read one by one, as the proxy reads them, so that a malformed one spoils no other.
+fn items_in(page: &Message, list: &List) -> Option<Vec<Value>> {
+    if list.method == TOOLS.method {
+        let tools = page.tools().into_iter().map(|(_, definition)| definition);
+        return page.has(Field::Tools).then(|| tools.collect());
+    }
+    let result = page.value(Field::Result).ok()?;
+    result[list.member].as_array().cloned()
 }
 
 impl Client {
@@ -68,40 +125,81 @@ impl Client {
         Ok(Self { wire, requests: 0 })
     }
 
-    async fn list_tools(&mut self) -> Result<Vec<Value>, Failure> {
-        let mut params = self.open().await?;
-        let (mut tools, mut size) = (Vec::new(), 0);
+    async fn list_offer(&mut self) -> Result<Offer, Failure> {
+        let opening = self.open().await?;
+        let tools = self.list(&TOOLS, &opening).await?;
+        Ok(Offer {
+            tools: tools
+                .ok_or_else(|| unexpected("did not list its tools: it has no tools/list"))?,
+            resources: self.list_if_offered(&RESOURCES, &opening).await,
+            resource_templates: self.list_if_offered(&TEMPLATES, &opening).await,
+            prompts: self.list_if_offered(&PROMPTS, &opening).await,
+        })
+    }
+
+    async fn list_if_offered(&mut self, list: &List, opening: &Opening) -> Vec<Value> {
+        let declared = opening.capabilities.as_ref();
+        if declared.is_some_and(|declared| declared[list.capability].is_null()) {
+            return Vec::new();
+        }
+        let listed = self.list(list, opening).await.unwrap_or_else(|failure| {
+            log::warn!("{} is left out: {}", list.method, Error::from(failure));
+            None
+        });
+        listed.unwrap_or_default()
+    }
+
+    /// Every page of the list. `None` if the server does not know its method.
+    async fn list(
+        &mut self,
+        list: &List,
+        opening: &Opening,
+    ) -> Result<Option<Vec<Value>>, Failure> {
+        let List { method, member, .. } = list;
+        let mut params = opening.params.clone();
+        let (mut items, mut size) = (Vec::new(), 0);
         for _ in 0..MAX_PAGES {
-            let page = self.ask("tools/list", &params).await?;
-            if !page.has(Field::Tools) {
+            let page = self.ask(method, &params).await?;
+            if size == 0 && page.number(Field::Code) == Some(reply::METHOD_NOT_FOUND) {
+                return Ok(None);
+            }
+            let Some(listed) = items_in(&page, list) else {
                 let error = page
                     .text(Field::ErrorMessage)
                     .unwrap_or("no list in its answer".into());
-                return Err(unexpected(&format!("did not list its tools: {error:.500}")));
-            }
+                return Err(unexpected(&format!(
+                    "did not list its {member}: {error:.500}"
+                )));
+            };
             size += page.bytes().len();
-            tools.extend(page.tools().into_iter().map(|(_, definition)| definition));
+            items.extend(listed);
             match page.text(Field::NextCursor) {
                 Some(_) if size > MAX_LIST_BYTES => break,
                 Some(cursor) => params["cursor"] = cursor.into(),
-                None => return Ok(tools),
+                None => return Ok(Some(items)),
             }
         }
-        Err(unexpected("sent a tool list that does not end"))
+        Err(unexpected(&format!(
+            "sent a list of {member} that does not end"
+        )))
     }
 
-    /// Tries the handshake, which more servers know. Returns the params that later requests need.
-    async fn open(&mut self) -> Result<Value, Failure> {
+    /// Tries the handshake, which more servers know.
+    async fn open(&mut self) -> Result<Opening, Failure> {
         let own = json!({"name": "guard", "version": env!("CARGO_PKG_VERSION")});
         let params =
             json!({"protocolVersion": LAST_LEGACY_REVISION, "capabilities": {}, "clientInfo": own});
         let answer = self.ask("initialize", &params).await?;
         let Some(revision) = answer.text(Field::OfferedRevision) else {
-            return Ok(json!({"_meta": {
+            let params = json!({"_meta": {
                 "io.modelcontextprotocol/protocolVersion": FIRST_MODERN_REVISION,
                 "io.modelcontextprotocol/clientCapabilities": {},
                 "io.modelcontextprotocol/clientInfo": own,
-            }}));
+            }});
+            return Ok(Opening {
+                params,
+                capabilities: None,
+            });
         };
         if let Wire::Streamable(_, headers) = &mut self.wire {
             headers.extend(
@@ -112,7 +210,10 @@ impl Client {
             );
         }
         self.send(reply::initialized()).await?;
-        Ok(json!({}))
+        Ok(Opening {
+            params: json!({}),
+            capabilities: answer.value(Field::Capabilities).ok(),
+        })
     }
 
     async fn ask(&mut self, method: &str, params: &Value) -> Result<Message, Failure> {
@@ -143,7 +244,7 @@ impl Client {
                     let refusal = reply::error(
                         Some(asked),
                         reply::METHOD_NOT_FOUND,
-                        "This client only lists tools.",
+                        "This client only lists what a server offers.",
                     );
                     self.send(refusal).await?;
                 }

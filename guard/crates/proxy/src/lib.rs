@@ -21,7 +21,7 @@ use std::sync::Arc;
 use futures_util::future::LocalBoxFuture;
 use guard_transport::Listener;
 
-pub use catalog::list_tools;
+pub use catalog::{Offer, list_offer};
 pub use error::Error;
 pub use front::ListenerSettings;
 pub use lifetime::Lifetime;

@@ -101,18 +101,34 @@ impl Draft {
         title: &str,
         entries: impl Iterator<Item = (&'a str, String, Vec<String>)>,
     ) {
-        let mut heading = Some(format!("\n{title}:"));
-        for (name, note, settings) in entries {
-            let Some(mut key) = key(name) else {
-                self.comment(
-                    1,
-                    &format!("Left out, as a policy cannot name it exactly: {name}"),
-                );
-                continue;
-            };
+        let keyed = entries.map(|(name, note, settings)| {
+            let mut key = key(name).ok_or(name);
             if title == "resources" && name.contains("://") {
-                key = key.replace(ANY_ID, "*-*-*-*-*");
+                key = key.map(|key| key.replace(ANY_ID, "*-*-*-*-*"));
             }
+            (key, note, settings)
+        });
+        self.keyed_section(title, keyed);
+    }
+
+    /// Like [`Self::section`], with each entry's key, or else the name that has none.
+    pub fn keyed_section<'a>(
+        &mut self,
+        title: &str,
+        entries: impl Iterator<Item = (Result<String, &'a str>, String, Vec<String>)>,
+    ) {
+        let mut heading = Some(format!("\n{title}:"));
+        for (key, note, settings) in entries {
+            let key = match key {
+                Ok(key) => key,
+                Err(name) => {
+                    self.comment(
+                        1,
+                        &format!("Left out, as a policy cannot name it exactly: {name}"),
+                    );
+                    continue;
+                }
+            };
             if let Some(heading) = heading.take() {
                 self.line(0, &heading);
             }
@@ -134,7 +150,7 @@ fn can_be_written(opening: &Opening) -> bool {
 }
 
 /// `name` as a YAML key that matches nothing else. `None` if it has a wildcard or hidden text.
-fn key(name: &str) -> Option<String> {
+pub(super) fn key(name: &str) -> Option<String> {
     if name.len() > MAX_KEY_LENGTH || name.contains(|c| c == '*' || is_noncharacter(c)) {
         return None;
     }

@@ -4,6 +4,7 @@ mod classify;
 mod draft;
 mod learn;
 mod needs;
+mod offered;
 mod presets;
 mod scan;
 
@@ -15,7 +16,7 @@ use super::Globals;
 pub(super) enum Command {
     /// List the built-in policies, or print one
     Presets(presets::Arguments),
-    /// Rate a live server's tools, and draft a policy for it
+    /// Rate a live server's tools, and draft a policy for them, its resources and its prompts
     Scan(Box<scan::Arguments>),
     /// Draft the smallest policy that allows what `run --observe` saw
     Learn(learn::Arguments),

@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::draft::{Destination, Draft, argument_key};
+use super::offered::Offered;
 use crate::catalog::risk::{self, Rating, Tool};
 use crate::catalog::scans;
 use crate::cli::host::SandboxFlags;
@@ -18,7 +19,7 @@ use crate::cli::proxy::UpstreamFlags;
 use crate::cli::{Globals, block_on, print};
 use guard_gate::{Monitoring, watch_domain};
 use guard_host::{self as confine, Domain, Enforce, Plan};
-use guard_proxy::{Lifetime, Server, list_tools};
+use guard_proxy::{Lifetime, Offer, Server, list_offer};
 use guard_types::scope::Scope;
 use guard_types::text::printable;
 
@@ -49,17 +50,20 @@ struct Report {
     /// The preset that knows the server.
     preset: Option<&'static str>,
     tools: Vec<Rating>,
+    #[serde(flatten)]
+    offered: Offered,
 }
 
 pub(super) fn run(arguments: &Arguments, globals: &Globals) -> anyhow::Result<ExitCode> {
     let destination = &arguments.destination;
     destination.check()?;
-    let definitions = block_on(definitions(arguments, globals))?;
-    if let Err(error) = keep(arguments, globals, &definitions) {
+    let offer = block_on(offer(arguments, globals))?;
+    if let Err(error) = keep(arguments, globals, &offer.tools) {
         log::warn!("`guard ui` will not list these tools: {error:#}");
     }
     let mut names = HashSet::new();
-    let tools: Vec<_> = definitions
+    let tools: Vec<_> = offer
+        .tools
         .iter()
         .filter_map(Tool::new)
         .filter(|tool| names.insert(tool.name))
@@ -71,11 +75,15 @@ pub(super) fn run(arguments: &Arguments, globals: &Globals) -> anyhow::Result<Ex
             .iter()
             .map(|tool| tool.rate(policy.as_ref()))
             .collect(),
+        offered: Offered::of(&offer),
     };
     // On standard output the policy's comments are the listing.
     if destination.is_file() && !destination.json {
         for tool in &report.tools {
             print(printable(&format!("{:<28} {}", tool.name, verdict(tool))))?;
+        }
+        for (name, kind) in report.offered.names() {
+            print(printable(&format!("{name:<28} {kind}")))?;
         }
     }
     destination.deliver(&report.draft(arguments), &report)?;
@@ -92,7 +100,7 @@ fn keep(arguments: &Arguments, globals: &Globals, definitions: &[Value]) -> anyh
     scans::keep(&globals.state()?, &name, definitions)
 }
 
-async fn definitions(arguments: &Arguments, globals: &Globals) -> anyhow::Result<Vec<Value>> {
+async fn offer(arguments: &Arguments, globals: &Globals) -> anyhow::Result<Offer> {
     let Arguments {
         timeout,
         confinement,
@@ -145,7 +153,7 @@ async fn definitions(arguments: &Arguments, globals: &Globals) -> anyhow::Result
     listed.context("cannot list the server's tools")
 }
 
-async fn list(arguments: &Arguments, domain: Option<Arc<Domain>>) -> anyhow::Result<Vec<Value>> {
+async fn list(arguments: &Arguments, domain: Option<Arc<Domain>>) -> anyhow::Result<Offer> {
     Ok(
         match (arguments.upstream.remote_of(domain.is_some())?, domain) {
             (Some(remote), Some(domain)) => {
@@ -153,11 +161,11 @@ async fn list(arguments: &Arguments, domain: Option<Arc<Domain>>) -> anyhow::Res
                 if let Some(ending) = lifetime.launch(&domain, &remote, arguments.timeout).await? {
                     bail!(ending.reason);
                 }
-                list_tools(&arguments.upstream.server(remote)).await?
+                list_offer(&arguments.upstream.server(remote)).await?
             }
-            (Some(remote), None) => list_tools(&arguments.upstream.server(remote)).await?,
+            (Some(remote), None) => list_offer(&arguments.upstream.server(remote)).await?,
             (None, domain) => {
-                list_tools(&Server::Command(domain.context("name a server")?)).await?
+                list_offer(&Server::Command(domain.context("name a server")?)).await?
             }
         },
     )
@@ -166,7 +174,7 @@ async fn list(arguments: &Arguments, domain: Option<Arc<Domain>>) -> anyhow::Res
 impl Report {
     fn draft(&self, arguments: &Arguments) -> Draft {
         let mut draft = Draft::default();
-        draft.comment(0, "Drafted by guard scan. A guess rests on a tool's name, schema and annotations: check each one.");
+        draft.comment(0, "Drafted by guard scan. A guess rests on a tool's name, description, schema and annotations: check each one.");
         draft.line(0, "version: \"1\"");
         if let Some(preset) = self.preset {
             draft.comment(
@@ -185,6 +193,7 @@ impl Report {
                 .iter()
                 .map(|tool| (tool.name.as_str(), verdict(tool), settings(tool))),
         );
+        self.offered.draft(&mut draft);
         draft
     }
 }
