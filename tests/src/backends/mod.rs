@@ -1,5 +1,6 @@
 //! Sessions behind a preset, and a program to debug in them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -71,7 +72,20 @@ impl Session {
         guard
             .args(["run", "--preset", preset, "--enforce", tier, "--"])
             .args(server);
-        let mut client = Client::spawn(&mut guard);
+        Self::of(&mut guard)
+    }
+
+    /// In a sandbox on the Landlock tier, whose workspace is the lab. With no preset every call
+    /// is forwarded, which makes the control for a refusal.
+    pub fn sandboxed(lab: &Lab, preset: Option<&str>, server: &[impl AsRef<OsStr>]) -> Self {
+        lab.write("open.json", wire::ALLOW_ALL);
+        let policy = preset.map_or(["-c", "open.json"], |preset| ["--preset", preset]);
+        Self::of(in_sandbox(lab, "run").args(policy).arg("--").args(server))
+    }
+
+    /// A client of the guard that this command starts.
+    pub fn of(guard: &mut Command) -> Self {
+        let mut client = Client::spawn(guard);
         client.initialize();
         Self(client)
     }
@@ -106,6 +120,20 @@ impl Session {
         wire::text(&response)
     }
 
+    /// Repeats a call until its answer has `text`, for a server that answers before its GDB has.
+    #[track_caller]
+    pub fn shows(&mut self, tool: &str, arguments: &Value, text: &str) {
+        let mut answer = String::new();
+        for _ in 0..100 {
+            answer = self.passes(tool, arguments);
+            if answer.contains(text) {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        }
+        panic!("{tool} {arguments} never showed {text}: {answer}");
+    }
+
     /// Checks that `left` more such calls pass, and that the next one meets the cap on `counter`.
     #[track_caller]
     pub fn assert_capped(&mut self, counter: &str, left: usize, tool: &str, arguments: &Value) {
@@ -117,6 +145,63 @@ impl Session {
             refusal.contains(counter) && refusal.contains("Retry"),
             "{refusal}"
         );
+    }
+}
+
+/// `guard VERB` with a sandbox on the Landlock tier, whose workspace is the lab.
+pub fn in_sandbox(lab: &Lab, verb: &str) -> Command {
+    let mut guard = lab.guard();
+    // A folder that holds the home folder does not become the workspace.
+    guard.env("HOME", "/nonexistent");
+    guard.args([verb, "--enforce", "landlock", "--sandbox"]);
+    guard
+}
+
+/// Checks that the entries of the full `preset` are exactly `tools`, and that none is refused.
+#[track_caller]
+pub fn assert_lists_exactly(lab: &Lab, preset: &str, tools: &[String]) {
+    let text = crate::operator::output(lab, &["presets", preset]);
+    let (_, section) = text.split_once("\ntools:\n").unwrap();
+    let entries = section.lines().filter_map(|line| {
+        let (name, _) = line.strip_prefix("  ")?.split_once(':')?;
+        (!name.starts_with([' ', '#'])).then_some(name)
+    });
+    let served: BTreeSet<_> = tools.iter().map(String::as_str).collect();
+    assert_eq!(entries.collect::<BTreeSet<_>>(), served);
+    assert_eq!(always_refused(lab, preset, tools), [""; 0]);
+}
+
+/// The classes that `guard scan` guesses for the tools of `session`'s server, by their names.
+/// Each is listed under a prefix, so that no preset knows it.
+pub fn guesses(session: &mut Session) -> BTreeMap<String, String> {
+    const PREFIX: &str = "x_";
+    let mut tools = session.0.request("tools/list", json!({}))["result"]["tools"].take();
+    for tool in tools.as_array_mut().unwrap() {
+        tool["name"] = format!("{PREFIX}{}", tool["name"].as_str().unwrap()).into();
+    }
+    let lab = Lab::default();
+    let mut scan = lab.guard();
+    scan.args(["scan", "--json", "--enforce", "none", "--"]);
+    let output = scan.args(server_defining(&lab, &tools)).output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["preset"], Value::Null);
+    let guess = |rating: &Value| {
+        let [name, risk] = ["name", "risk"].map(|member| rating[member].as_str().unwrap());
+        (name[PREFIX.len()..].to_owned(), risk.to_owned())
+    };
+    report["tools"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(guess)
+        .collect()
+}
+
+/// Checks that each of the `tools` has the class `risk` in `guesses`.
+#[track_caller]
+pub fn assert_guessed(guesses: &BTreeMap<String, String>, risk: &str, tools: &str) {
+    for tool in tools.split_whitespace() {
+        assert_eq!(guesses[tool], risk, "{tool} in {guesses:#?}");
     }
 }
 

@@ -1,6 +1,8 @@
 //! The GDB rule, the presets, and the commands that draft policies and set clients up.
 
 #[cfg(feature = "tools")]
+mod frida_mcp;
+#[cfg(feature = "tools")]
 mod gdb_mcp;
 #[cfg(feature = "tools")]
 mod gdb_writes;
@@ -9,8 +11,12 @@ mod learn;
 #[cfg(feature = "tools")]
 mod mcp_debugger;
 #[cfg(feature = "tools")]
+mod mcp_gdb;
+#[cfg(feature = "tools")]
 mod patterns;
 mod pwndbg;
+#[cfg(feature = "tools")]
+mod pwndbg_mcp;
 mod pwno;
 #[cfg(feature = "tools")]
 mod real_gdb;
