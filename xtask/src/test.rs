@@ -21,6 +21,7 @@ const PODMAN: [&str; 11] = [
 const ON_ONE_KERNEL: &[(&str, &str)] = &[
     ("upgrade::", "6.12"),
     ("lapses::", "6.1"),
+    ("adoption::a_users_console", "newest"),
     ("idle::a_guards_counter", "newest"),
     ("debugging::unchanged::", "6.12"),
     ("self_protection::account::", "newest"),

@@ -105,7 +105,9 @@ fn install_one(tool: &Path, home: &Path) -> Result<()> {
 
 /// A program that installs from conda-forge. All three take the same arguments.
 pub fn conda_client() -> Result<PathBuf> {
-    let found = ["micromamba", "mamba", "conda"].into_iter().find_map(on_path);
+    let found = ["micromamba", "mamba", "conda"]
+        .into_iter()
+        .find_map(on_path);
     found.context(
         "some test tools come from conda-forge. Install micromamba with its makers' script, then \
          try again in a new shell:\n  bash <(curl -fsSL https://micro.mamba.pm/install.sh)",

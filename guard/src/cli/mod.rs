@@ -1,6 +1,7 @@
 //! The command line: one folder a group of commands, one file a command.
 
 mod discover;
+mod flags;
 mod host;
 mod install;
 #[cfg(test)]

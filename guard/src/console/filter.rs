@@ -38,7 +38,7 @@ impl Filter {
 }
 
 pub fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
-    if let Ok(span) = humantime::parse_duration(text) {
+    if let Ok(span) = guard_types::duration::parse(text) {
         let then = audit::now().checked_sub(span);
         return Ok(then.unwrap_or(UNIX_EPOCH).max(UNIX_EPOCH));
     }

@@ -6,10 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use super::root::{MARK, Root};
-
-/// Root runs nothing from the caller's own PATH.
-const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
+use super::root::{MARK, PATH, Root};
 
 #[derive(Default, Serialize)]
 pub struct Plan {
@@ -144,8 +141,7 @@ impl Step {
             Self::Remove { file } => (*file, None),
         };
         let failed = || format!("cannot change {file}");
-        let old = root.has(file).then(|| root.bytes(file)).transpose();
-        let old = old.with_context(failed)?;
+        let old = root.replaced_bytes(file).with_context(failed)?;
         // The one file without the mark is the daemon's program.
         let is_text = |bytes: &Vec<u8>| bytes.starts_with(MARK.as_bytes());
         let mode = match content.as_ref().or(old.as_ref()).is_some_and(is_text) {

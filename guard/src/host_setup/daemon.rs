@@ -38,7 +38,20 @@ pub(super) fn fix(root: &Root, program: &Path, is_active: bool, plan: &mut Plan)
         if in_place.is_none()
             && root.bytes(COPY).ok() != Some(std::fs::read(program).with_context(unread)?)
         {
+            if root.has(COPY) && root.own(UNIT).is_none() && plan.is_kept_from(root, COPY) {
+                return Ok(());
+            }
             change.copy(COPY, program.to_owned());
+        }
+        let folders = Path::new(COPY).ancestors().filter(|it| it.exists());
+        let mut open = folders.filter(|it| in_place.is_none() && root.is_live() && !is_roots(it));
+        if let Some(folder) = open.next() {
+            plan.by_hand.push(format!(
+                "Root would run the daemon from beneath {0}, which others can change. Install the \
+                 package, or run `sudo chown root: {0}` and `sudo chmod go-w {0}`, and run this again.",
+                folder.display()
+            ));
+            return Ok(());
         }
         let start = format!("ExecStart=\"{}\" ", in_place.unwrap_or(COPY));
         change.write(root, UNIT, &PACKAGED_TEXT.replace(PACKAGED_START, &start));
@@ -83,7 +96,9 @@ pub(super) fn undo(root: &Root, plan: &mut Plan) {
 
 /// Whether it is there early in a boot, and only root can replace it.
 fn is_the_systems(program: &Path) -> bool {
-    let is_roots =
-        |step: &Path| (step.metadata()).is_ok_and(|it| it.uid() == 0 && it.mode() & 0o022 == 0);
     program.starts_with("/usr") && program.ancestors().all(is_roots)
+}
+
+fn is_roots(path: &Path) -> bool {
+    (path.metadata()).is_ok_and(|it| it.uid() == 0 && it.mode() & 0o022 == 0)
 }

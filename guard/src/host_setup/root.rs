@@ -5,8 +5,13 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use guard_os::state::remove_if_there;
+
 /// Begins each file that is written. It is a stored format: later releases must know it too.
 pub const MARK: &str = "# Written by `guard doctor --fix`, and removed by `guard doctor --undo`.\n";
+
+/// Root runs nothing from the caller's own PATH.
+pub(super) const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The running system, or another below a folder. Paths are given as that system sees them.
 pub struct Root(PathBuf);
@@ -34,12 +39,20 @@ impl Root {
     }
 
     pub(super) fn has_program(&self, name: &str) -> bool {
-        let folders = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"];
-        (folders.iter()).any(|folder| self.has(&format!("{folder}/{name}")))
+        (PATH.split(':')).any(|folder| self.has(&format!("{folder}/{name}")))
     }
 
     pub(super) fn bytes(&self, name: &str) -> io::Result<Vec<u8>> {
         std::fs::read(self.path(name))
+    }
+
+    /// The content that a change would replace. A link could lead out of the root, to a secret.
+    pub(super) fn replaced_bytes(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        match self.path(name).symlink_metadata() {
+            Ok(found) if found.is_file() => self.bytes(name).map(Some),
+            Ok(_) => Err(io::Error::other("it is no regular file; move it away")),
+            Err(_) => Ok(None),
+        }
     }
 
     pub(super) fn read(&self, name: &str) -> Option<String> {
@@ -100,13 +113,6 @@ impl Root {
             .and_then(|()| file.sync_all())
             .and_then(|()| std::fs::rename(&unfinished, path));
         written.and(remove_if_there(&unfinished))
-    }
-}
-
-fn remove_if_there(path: &Path) -> io::Result<()> {
-    match std::fs::remove_file(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        removed => removed,
     }
 }
 

@@ -37,7 +37,10 @@ impl Form {
     }
 
     pub fn duration(&self, name: &str) -> anyhow::Result<Option<Duration>> {
-        let duration = self.filled(name).map(humantime::parse_duration).transpose();
+        let duration = self
+            .filled(name)
+            .map(guard_types::duration::parse)
+            .transpose();
         duration.context("give a time such as 90s, 10m or 30d")
     }
 

@@ -18,8 +18,9 @@ pub enum Refusal {
     #[error("{0} is inside a domain, and a backend may never use the console")]
     InDomain(Process),
     #[error(
-        "the process that connects is another user's, or cannot be seen from here. If your browser \
-         is on another machine or runs as another user, start `guard ui` with --forwarded"
+        "the process that connects is another user's, or cannot be seen from here, so a backend \
+         may have taken the link. Paste the next link instead of clicking it. Only if your browser \
+         is on another machine, start `guard ui` with --forwarded"
     )]
     Unseen,
     #[error("the process that connects cannot be checked: {0}")]
@@ -88,6 +89,9 @@ fn holders(peer: SocketAddr, own: SocketAddr) -> Vec<Process> {
 /// A keeper inherits every orphan of its backend, so it stays an ancestor of each. `None` if a
 /// process on the way has ended.
 fn is_in_a_domain(mut pid: u32, members: &HashSet<u32>) -> Option<bool> {
+    if guard_host::ebpf::enclosures::has_process(pid).ok()? {
+        return Some(true);
+    }
     while pid > 1 {
         if members.contains(&pid) || guard_host::is_keeper(pid)? {
             return Some(true);

@@ -255,10 +255,12 @@ fn add_test(editor: &mut Editor, tool: &str, form: &Form) -> Result<()> {
         "gdb_expression" => "pure".into(),
         _ => literal(text),
     };
-    Ok(editor.set(
-        &["tools", tool, "arguments", form.get("argument"), test],
-        value,
-    )?)
+    let path = ["tools", tool, "arguments", form.get("argument"), test];
+    ensure!(
+        !editor.has(&path) || editor.get(&path) == value,
+        "this argument has a `{test}` rule already, which this would replace; remove that first"
+    );
+    Ok(editor.set(&path, value)?)
 }
 
 fn add_target(editor: &mut Editor, form: &Form) -> Result<()> {
@@ -405,6 +407,7 @@ pub fn recommended(listing: &Listing, tool: &Tool) -> Result<Value> {
 /// Adds the recommended rule to what the draft says of the tool, and lifts a denial or a hiding.
 pub fn recommend(draft: &mut Draft, listing: &Listing, tool: &Tool) -> Result<()> {
     let (mut part, name) = (recommended(listing, tool)?, named(&tool.rating.name)?);
+    let is_refused = part["tools"][name]["action"] == "deny";
     let change = |editor: &mut Editor| {
         remove_items(editor, &["hide"], |item| item == name)?;
         if !tool.rating.guessed && editor.get(&["extends"]).as_str() == listing.preset {
@@ -423,7 +426,15 @@ pub fn recommend(draft: &mut Draft, listing: &Listing, tool: &Tool) -> Result<()
         }
         merge(editor, &[], &part)
     };
-    draft.edit(change, |_| Ok(()))
+    draft.edit(change, |policy| {
+        let stance = Stance::of(policy, name);
+        ensure!(
+            is_refused || matches!(stance, Stance::Allow | Stance::Ask),
+            "a pattern, a rule or the extended preset would still {} this tool; edit the text",
+            stance.word()
+        );
+        Ok(())
+    })
 }
 
 /// A value that the draft has stays, since it may be the stricter. Only `action` is replaced, and

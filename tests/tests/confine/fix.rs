@@ -282,3 +282,21 @@ fn bad_input_is_named_and_changes_nothing() {
     let ran = root.doctor("--fix --dry-run");
     assert!(ran.code == 1 && !ran.stdout.contains(GRUB), "{ran:?}");
 }
+
+#[test]
+fn a_link_in_the_programs_place_is_neither_read_nor_replaced() {
+    let root = Scratch::ubuntu();
+    root.report("--fix --user ann --yes");
+    std::fs::remove_file(root.path(COPY)).unwrap();
+    symlink(root.0.write("secret", "hush"), root.path(COPY)).unwrap();
+    let ran = root.doctor("--fix --user ann --yes");
+    assert!(
+        ran.code == 2 && ran.stderr.contains("no regular file"),
+        "{ran:?}"
+    );
+
+    std::fs::remove_file(root.path(UNIT)).unwrap();
+    let made = root.report("--fix --user ann --yes");
+    assert!(made["by_hand"].to_string().contains(COPY), "{made}");
+    assert!(root.path(COPY).is_symlink());
+}

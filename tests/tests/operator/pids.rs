@@ -103,3 +103,15 @@ fn a_tripwire_that_could_never_trip_is_refused() {
     client.stderr_line("only the ebpf tier");
     assert!(!wire::record(&lab).exists());
 }
+
+#[test]
+fn a_process_that_has_ended_is_not_called_an_outsider() {
+    let lab = Lab::default();
+    let mut client = session_on(&lab, "landlock", POLICY);
+    let mut zombie = std::process::Command::new("true").spawn().unwrap();
+    guard_tests::wait_for("it to have ended", || {
+        let refused = client.call("attach", json!({"pid": zombie.id()}));
+        wire::text(&refused).contains("no process").then_some(())
+    });
+    zombie.wait().unwrap();
+}

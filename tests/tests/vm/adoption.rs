@@ -1,6 +1,7 @@
 //! `guard adopt` on cgroups and units.
 
-use guard_tests::confine::Probe;
+use guard_tests::confine::{Probe, user::UserLab};
+use guard_tests::ui::Console;
 use guard_tests::{operator, wait_for};
 
 use crate::guest::{self, cgroup_with, daemon_logged, probe_in_unit};
@@ -74,4 +75,26 @@ fn what_must_stay_free_cannot_be_adopted() {
             "{what}: {ran:?}"
         );
     }
+}
+
+/// Only root's list has an adopted domain, and this user may not even ask the daemon.
+#[test]
+fn a_users_console_keeps_out_what_root_has_adopted() {
+    let (lab, user) = (guest::lab(), UserLab::of(guest::ALICE));
+    let mut console = Console::spawn(user.command(&user.guard).arg("ui"));
+    let resident = Probe::unguarded();
+    let cgroup = cgroup_with("visitor", &[&resident]);
+    let mut present = || {
+        let enter = format!("echo $$ >{}/cgroup.procs; exec \"$@\"", cgroup.display());
+        let mut visitor = std::process::Command::new("sh");
+        visitor.args(["-c", &enter, "sh", "setpriv", "--clear-groups"]);
+        visitor.args(["reuid", "regid"].map(|id| format!("--{id}={}", guest::ALICE)));
+        console.present_from(&mut visitor, false)
+    };
+    operator::output(&lab, &["adopt", "--cgroup", cgroup.to_str().unwrap()]);
+    let refused = present();
+    assert!(refused.contains("is inside a domain"), "{refused}");
+    operator::output(&lab, &["release", "visitor"]);
+    let control = present();
+    assert!(control.contains("token"), "{control}");
 }

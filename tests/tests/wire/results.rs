@@ -46,6 +46,14 @@ fn results_are_untouched_by_default_and_while_observing() {
 }
 
 #[test]
+fn a_result_of_no_known_form_is_redacted_all_the_same() {
+    let lab = Lab::default();
+    let script = json!({"result": {"output": "API_KEY=hush"}});
+    let answer = wire::session(&lab, POLICY, &[]).call("capped", script);
+    assert_eq!(answer["result"]["output"], "API_KEY=[redacted]");
+}
+
+#[test]
 fn a_resource_is_redacted() {
     let lab = Lab::default();
     let contents = |text| json!({"contents": [{"uri": "file:///.env", "text": text}]});

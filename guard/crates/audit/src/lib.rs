@@ -37,7 +37,7 @@ pub use event::{
 pub use line::{inert_json, now};
 pub use patch::{Address, Bytes, Patch, Place, Route};
 pub use reader::{Reader, StoredRecord};
-pub use redact::{clip, is_whole_text, redact_text, redact_value};
+pub use redact::{clip, is_whole_text, redact_text};
 pub use retention::Retention;
 pub use search::{Found, Position, Query, search};
 pub use verify::{Finding, Verification, verify};

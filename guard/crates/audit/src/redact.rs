@@ -47,12 +47,7 @@ fn redact_within(text: &str, limit: usize, variables: Variables) -> String {
     kept
 }
 
-/// The argument `name` as the log may keep it.
-pub fn redact_value(name: &str, value: &Value) -> Value {
-    redact_up_to(name, value, 0)
-}
-
-/// As [`redact_value`], where a string or a list of up to `bytes` is kept whole.
+/// The argument `name` as the log may keep it. A string or a list of up to `bytes` is kept whole.
 pub(super) fn redact_up_to(name: &str, value: &Value, bytes: usize) -> Value {
     let parts = MAX_PARTS;
     Room { parts, bytes }.keep(name, value)
@@ -100,6 +95,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    fn redact_value(name: &str, value: &Value) -> Value {
+        redact_up_to(name, value, 0)
+    }
 
     #[test]
     fn removes_secrets_and_keeps_their_context() {

@@ -24,7 +24,7 @@ use crate::seals::{self, HostSeals};
 use crate::state::State;
 use crate::targets::{self, Targets, is_open};
 use guard_audit::Action as Logged;
-use guard_host::ebpf::protocol::{Action, Cause, Leased, Request};
+use guard_host::ebpf::protocol::{Action, Cause, Leased, Request, Which};
 use guard_host::{DomainReport, default_name};
 use guard_types::sandbox::Limits;
 use guard_types::scope::{Scope, Selector};
@@ -44,6 +44,8 @@ pub(crate) struct Call {
     new_id: Option<DomainId>,
     /// That domain has been put in force, and must not be made again after a release.
     is_committed: bool,
+    /// The domains that it has killed, and will release once their targets are clean.
+    killed: Vec<DomainId>,
 }
 
 impl Call {
@@ -55,6 +57,7 @@ impl Call {
             began_ns: None,
             new_id: None,
             is_committed: false,
+            killed: Vec::new(),
         }
     }
 }
@@ -280,7 +283,11 @@ impl Daemon {
                 now(names.into_iter().collect::<Outcome<Vec<_>>>()?)
             }
             Request::On { domain, action } => {
-                self.act(domains::find(&self.state, &peer, domain)?, call, action)
+                match (domains::find(&self.state, &peer, domain), domain) {
+                    // Its guard has ended it while the release waited.
+                    (Err(_), Which::Name(name)) if !call.killed.is_empty() => now(name),
+                    (found, _) => self.act(found?, call, action),
+                }
             }
         }
     }
@@ -401,7 +408,7 @@ impl Daemon {
         Ok(Answer::NotYet)
     }
 
-    fn act(&mut self, id: DomainId, call: &Call, action: &Action) -> Outcome<Answer> {
+    fn act(&mut self, id: DomainId, call: &mut Call, action: &Action) -> Outcome<Answer> {
         let (kernel, state, peer) = (&*self.kernel, &mut self.state, &*call.peer);
         let record = state.record(id)?;
         let is_its_guard = record.guard == Some(peer.process.identity());
@@ -545,7 +552,7 @@ impl Daemon {
             }
             Action::Release => match self.delays_release(id, call) {
                 true => Ok(Answer::NotYet),
-                false => now(self.release(id, peer)?),
+                false => now(self.release(id, &call.peer)?),
             },
         }
     }
@@ -624,9 +631,11 @@ impl Daemon {
 
     /// Whether the domain's targets are still being cleaned of a killed tracer's breakpoints, and
     /// `call` has time to wait for that. It kills what must not outlast the domain.
-    fn delays_release(&mut self, id: DomainId, call: &Call) -> bool {
-        let is_killed = self.kill_before_release(id, &call.peer).is_ok();
-        is_killed
+    fn delays_release(&mut self, id: DomainId, call: &mut Call) -> bool {
+        if !call.killed.contains(&id) && self.kill_before_release(id, &call.peer).is_ok() {
+            call.killed.push(id);
+        }
+        call.killed.contains(&id)
             && self.closings.has_stopped_a_target(id)
             && has_time(&*self.kernel, call, MAX_WAIT_NS / 2)
     }

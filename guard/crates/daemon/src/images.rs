@@ -49,10 +49,13 @@ pub(crate) fn follow(
     });
     // In the kernel each entry takes one place, and one more for each image.
     let holders = || state.entries_of(id).filter_map(|(_, it)| Holder::of(it));
-    let mut room = MAX_LIMITS_PER_DOMAIN.saturating_sub(holders().count());
+    let entries_of = |limit: &Limit| holders().filter(|it| *it == limit.holder).count().max(1);
+    let taken = limits.iter().map(|it| it.images.len() * entries_of(it));
+    let mut taken = taken.sum::<usize>() + holders().count();
     for limit in limits.iter_mut().filter(|limit| limit.writes.has_names()) {
-        let entries = holders().filter(|it| *it == limit.holder).count().max(1);
-        let most = MAX_IMAGES.min(room / entries);
+        let entries = entries_of(limit);
+        taken -= limit.images.len() * entries;
+        let most = MAX_IMAGES.min(MAX_LIMITS_PER_DOMAIN.saturating_sub(taken) / entries);
         let mut samples = Vec::from_iter(images_under(kernel, state, id, limit.holder)?);
         let is_crowded = samples.len() > most;
         if is_crowded && !limit.is_crowded {
@@ -67,7 +70,7 @@ pub(crate) fn follow(
         // A program that starts later takes no place from one that has it.
         samples.sort_by_key(|(image, _)| limit.images.iter().all(|it| it.image() != *image));
         samples.truncate(most);
-        room -= samples.len() * entries;
+        taken += samples.len() * entries;
         let mut images = Vec::new();
         for sample in samples {
             let known = limit.images.iter().find(|it| it.image() == sample.0);

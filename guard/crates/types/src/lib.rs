@@ -3,6 +3,7 @@
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 pub mod address;
+pub mod duration;
 pub mod outcome;
 pub mod ranges;
 pub mod results;

@@ -26,7 +26,7 @@ use guard_types::text::printable;
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
     /// How long the server has to start and to list its tools
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = guard_types::duration::parse)]
     timeout: Duration,
     #[command(flatten)]
     destination: Destination,

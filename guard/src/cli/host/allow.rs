@@ -32,7 +32,7 @@ pub(in crate::cli) struct Allow {
     #[arg(long, value_name = "COUNT", conflicts_with = "OpeningFlags")]
     writes_per_minute: Option<u32>,
     /// For how long, such as 10m [default: until it is revoked]
-    #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long = "for", value_name = "TIME", value_parser = guard_types::duration::parse)]
     lifetime: Option<Duration>,
     /// Also its descendants, present and future
     #[arg(long, conflicts_with = "OpeningFlags")]

@@ -115,7 +115,9 @@ impl FixFlags {
         } else if root.is_live() && !geteuid().is_root() {
             // sudo has a PATH of its own, which lacks the folder that cargo installs to.
             let (program, flag) = (program.display(), if self.undo { "undo" } else { "fix" });
-            log::warn!("nothing was changed; this needs root: `sudo {program} doctor --{flag}`");
+            let user = self.user.as_ref().map(|name| format!(" --user {name}"));
+            let line = format!("{program} doctor --{flag}{}", user.unwrap_or_default());
+            log::warn!("nothing was changed; this needs root: `sudo {line}`");
         } else if self.yes || ask("Make these changes? [y/N]", false)? {
             return Ok(true);
         } else {

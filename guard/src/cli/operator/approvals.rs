@@ -35,7 +35,7 @@ enum Command {
 }
 
 fn parse_period(text: &str) -> Result<Duration, &'static str> {
-    let period = humantime::parse_duration(text).ok();
+    let period = guard_types::duration::parse(text).ok();
     period
         .filter(|period| period.as_secs() > 0)
         .ok_or("give a second or more, such as 90s or 10m")

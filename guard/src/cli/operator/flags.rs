@@ -2,16 +2,17 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use crate::console::{Filter, parse_time};
+use crate::cli::flags::PeriodFlags;
+use crate::console::Filter;
 use guard_audit::{Event, Retention};
 use guard_gate::Monitoring;
 
 #[derive(Clone, Copy, clap::Args)]
 pub(in crate::cli) struct RetentionFlags {
     /// Delete log files that were closed longer ago than this [default: 90d]
-    #[arg(long, env = "GUARD_LOG_MAX_AGE", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "GUARD_LOG_MAX_AGE", value_name = "TIME", value_parser = guard_types::duration::parse)]
     log_max_age: Option<Duration>,
     /// Delete the oldest closed log files beyond so many MiB in all [default: 4096]
     #[arg(long, env = "GUARD_LOG_MAX_MIB", value_name = "MIB")]
@@ -57,18 +58,8 @@ impl From<MonitoringFlags> for Monitoring {
 
 #[derive(Clone, clap::Args)]
 pub(super) struct FilterFlags {
-    /// From this time on: a span back from now, such as 2h, or a UTC date or time
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    since: Option<SystemTime>,
-    /// Up to this time
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    until: Option<SystemTime>,
-    /// Only this domain
-    #[arg(long, value_name = "NAME")]
-    domain: Option<String>,
-    /// Only this grant's calls
-    #[arg(long, value_name = "NAME")]
-    grant: Option<String>,
+    #[command(flatten)]
+    period: PeriodFlags,
     /// Only calls of this tool
     #[arg(long, value_name = "NAME")]
     tool: Option<String>,
@@ -83,13 +74,10 @@ pub(super) struct FilterFlags {
 impl From<FilterFlags> for Filter {
     fn from(flags: FilterFlags) -> Self {
         Self {
-            since: flags.since,
-            until: flags.until,
-            domain: flags.domain,
-            grant: flags.grant,
             tool: flags.tool,
             event: flags.event,
             denied: flags.denied,
+            ..flags.period.into()
         }
     }
 }

@@ -1,26 +1,21 @@
 //! `guard explain`: the engine's decision on one call, with no server and no counts.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::cli::flags::PolicyFlags;
 use crate::cli::{print, print_json};
 use guard_policy::engine::{self, Charge, Clearance, Kind, Request};
 use guard_policy::gdb;
-use guard_policy::{self as policy, Source};
 use guard_types::text::printable;
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
-    /// The policy file
-    #[arg(short, long, value_name = "FILE", required_unless_present = "preset")]
-    config: Option<PathBuf>,
-    /// A built-in policy
-    #[arg(long, value_name = "NAME", conflicts_with = "config")]
-    preset: Option<String>,
+    #[command(flatten)]
+    policy: PolicyFlags,
     /// What NAME names
     #[arg(long, value_enum, default_value = "tool")]
     kind: KindFlag,
@@ -84,8 +79,7 @@ struct Cost {
 }
 
 pub(super) fn run(arguments: Arguments) -> anyhow::Result<ExitCode> {
-    let source = (arguments.config.map(Source::File)).or(arguments.preset.map(Source::Preset));
-    let policy = policy::load(&source.context("name a policy with -c or --preset")?)?;
+    let policy = guard_policy::load(&arguments.policy.source()?)?;
     let advice = "the arguments must be a JSON object, such as '{\"pid\": 4242}'";
     let values: Value = serde_json::from_str(&arguments.arguments).context(advice)?;
     ensure!(values.is_object(), advice);

@@ -1,56 +1,31 @@
 //! `guard replay`: the recorded calls, judged again by another policy.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::SystemTime;
 
-use anyhow::Context;
-
+use crate::cli::flags::{PeriodFlags, PolicyFlags};
 use crate::cli::{print, print_json};
 use crate::console::replay::{Findings, replay};
-use crate::console::{Filter, counted, parse_time};
+use crate::console::{Filter, counted};
 use guard_audit::Reader;
 use guard_os::state::StateDir;
-use guard_policy::{self as policy, Source};
 use guard_types::text::printable;
 
 const MAX_LISTED: usize = 10_000;
 
 #[derive(clap::Args)]
 pub(in crate::cli) struct Arguments {
-    /// The policy file
-    #[arg(short, long, value_name = "FILE", required_unless_present = "preset")]
-    config: Option<PathBuf>,
-    /// A built-in policy
-    #[arg(long, value_name = "NAME", conflicts_with = "config")]
-    preset: Option<String>,
-    /// From this time on: a span back from now, such as 2h, or a UTC date or time
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    since: Option<SystemTime>,
-    /// Up to this time
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    until: Option<SystemTime>,
-    /// Only this domain's calls
-    #[arg(long, value_name = "NAME")]
-    domain: Option<String>,
-    /// Only this grant's calls
-    #[arg(long, value_name = "NAME")]
-    grant: Option<String>,
+    #[command(flatten)]
+    policy: PolicyFlags,
+    #[command(flatten)]
+    period: PeriodFlags,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
 }
 
 pub(super) fn run(arguments: Arguments, state: &StateDir) -> anyhow::Result<ExitCode> {
-    let source = (arguments.config.map(Source::File)).or(arguments.preset.map(Source::Preset));
-    let policy = policy::load(&source.context("name a policy with -c or --preset")?)?;
-    let filter = Filter {
-        since: arguments.since,
-        until: arguments.until,
-        domain: arguments.domain,
-        grant: arguments.grant,
-        ..Filter::default()
-    };
+    let policy = guard_policy::load(&arguments.policy.source()?)?;
+    let filter = Filter::from(arguments.period);
     let mut reader = Reader::open(state)?;
     let findings = replay(&policy, &mut reader, &filter, MAX_LISTED)?;
     if reader.unreadable() > 0 {

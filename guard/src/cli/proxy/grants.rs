@@ -51,7 +51,7 @@ pub(in crate::cli) struct Add {
     #[arg(long, value_name = "NAME")]
     preset: Option<String>,
     /// Let the token expire after this long, such as 8h or 30d
-    #[arg(long = "for", alias = "expires", value_name = "TIME", value_parser = humantime::parse_duration)]
+    #[arg(long = "for", alias = "expires", value_name = "TIME", value_parser = guard_types::duration::parse)]
     lifetime: Option<Duration>,
     /// Accept the token only at the guard with this --name
     #[arg(long, value_name = "NAME")]

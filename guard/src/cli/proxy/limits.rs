@@ -26,7 +26,7 @@ pub(super) struct LimitFlags {
     #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u32).range(1..1 << 20))]
     max_children: u32,
     /// How long a session of the listener lasts with no request and no open stream
-    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = guard_types::duration::parse)]
     idle_timeout: Duration,
 }
 

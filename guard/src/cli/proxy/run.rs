@@ -1,7 +1,6 @@
 //! `guard run`: the proxy.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,25 +13,20 @@ use super::limits::LimitFlags;
 use super::listen::ListenFlags;
 use super::store::StoreFlags;
 use super::upstream::UpstreamFlags;
+use crate::cli::flags::PolicyFlags;
 use crate::cli::host::{ConfineFlags, SandboxFlags, UserFlag};
 use crate::cli::operator::MonitoringFlags;
 use crate::cli::{Globals, block_on};
 use guard_audit::Event;
 use guard_gate::{self as gate, Endpoints, Prepared};
 use guard_host::{self as confine, Domain, Enforce, Plan};
-use guard_policy::Source;
 use guard_proxy::{self as proxy, Lifetime, Proxy, Server};
 use guard_transport::Remote;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("source").args(["config", "preset"]).required(true))]
 pub(in crate::cli) struct Run {
-    /// The policy file
-    #[arg(short, long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// A built-in policy
-    #[arg(long, value_name = "NAME")]
-    preset: Option<String>,
+    #[command(flatten)]
+    policy: PolicyFlags,
     /// Log what the policy and the kernel would refuse, and refuse nothing
     #[arg(long)]
     observe: bool,
@@ -44,7 +38,7 @@ pub(in crate::cli) struct Run {
     #[arg(long, value_enum, default_value_t, value_name = "LEVEL")]
     log_level: LogLevel,
     /// With --upstream and a command, how long the server has to start listening
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = guard_types::duration::parse)]
     ready_timeout: Duration,
     /// The server's command line. It speaks stdio or, with --upstream, HTTP
     #[arg(
@@ -116,14 +110,10 @@ impl Run {
             "{name} was adopted, and only root's guard can watch an adopted domain; leave out --user"
         );
         guard_os::stderr::write_in_background()?;
-        let source = self
-            .config
-            .map(Source::File)
-            .or(self.preset.map(Source::Preset));
         let prepared = Prepared::open(gate::Options {
             state: state.clone(),
             name: name.clone(),
-            source: source.context("name a policy with -c FILE or --preset NAME")?,
+            source: self.policy.source()?,
             observe: self.observe,
             store: self.store.into(),
             flags: self.gate.into(),

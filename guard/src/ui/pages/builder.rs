@@ -23,7 +23,6 @@ const TABS: [(&str, &str); 5] = [
     ("try", "Try a call"),
     ("replay", "Replay"),
 ];
-const MAX_DIAGNOSTICS: usize = 50;
 
 pub(super) fn page(console: &Console, form: &Form) -> Result<Markup> {
     let (tab, files) = (form.get("tab"), console.files());
@@ -195,7 +194,7 @@ fn row(draft: &Draft, name: &str, tool: Option<&Tool>, form: &Form) -> Markup {
 }
 
 fn text(draft: &Draft) -> Markup {
-    let shown = || draft.diagnostics().iter().take(MAX_DIAGNOSTICS);
+    let shown = || draft.diagnostics().iter().take(super::MAX_DIAGNOSTICS);
     let tone = |found: &Diagnostic| match found.severity {
         Severity::Error => Tone::Bad.class(),
         Severity::Warning => Tone::Warn.class(),

@@ -31,6 +31,8 @@ use guard_policy::Source;
 use guard_store::grants::{Grant, Registry};
 use guard_types::sync::lock;
 
+const MAX_DIAGNOSTICS: usize = 50;
+
 /// What the pages share.
 pub struct Console {
     pub state: StateDir,

@@ -75,7 +75,7 @@ fn review(draft: &mut Draft, overview: &Overview, grants: &[Grant]) -> Result<Ma
                 (note(if draft.loads() { Tone::Warn } else { Tone::Bad }, html! {
                     b { @if draft.loads() { "The draft has warnings" } @else { "The draft has errors, so it cannot be saved" } }
                     ul {
-                        @for found in draft.diagnostics().iter().take(50) {
+                        @for found in draft.diagnostics().iter().take(super::MAX_DIAGNOSTICS) {
                             li { @if let Some(line) = found.line { "Line " (line) ": " } (message(&advice(found))) }
                         }
                     }

@@ -9,7 +9,7 @@ use crate::ui::widgets::{Tone, badge, code, hidden, options};
 use guard_audit::clip;
 use guard_policy::edit::in_yaml;
 use guard_policy::{Kind, Limit, Rule, Verdict};
-use guard_types::text::printable;
+use guard_types::text::{is_active, printable};
 
 const MAX_ARGUMENTS: usize = 100;
 const WINDOWS: [&str; 5] = ["second", "minute", "hour", "day", "week"];
@@ -255,10 +255,11 @@ impl<'a> Argument<'a> {
             .is_some_and(|all| all.iter().any(|it| it == self.name));
         let choices = typed(self.schema)["enum"].as_array().map(|choices| {
             let word = |it: &Value| it.as_str().map_or_else(|| it.to_string(), str::to_owned);
-            clip(
-                &choices.iter().map(word).collect::<Vec<_>>().join(", "),
-                200,
-            )
+            let words = choices
+                .iter()
+                .map(word)
+                .filter(|it| !it.contains(is_active));
+            clip(&words.collect::<Vec<_>>().join(", "), 200)
         });
         html! {
             div.argument id={ "argument-" (tool) "-" (self.name) } {
@@ -351,7 +352,8 @@ pub(super) fn example(definition: &Value) -> Value {
         .as_array()
         .into_iter()
         .flatten()
-        .filter_map(Value::as_str);
+        .filter_map(Value::as_str)
+        .filter(|name| !name.contains(is_active));
     let member = |name| {
         let value = match type_of(typed(&schema["properties"][name])) {
             "integer" | "number" => 1.into(),

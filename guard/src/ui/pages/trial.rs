@@ -33,7 +33,7 @@ pub(super) fn call_form(draft: &Draft, listing: &Listing) -> Markup {
             form.stack data-do="try" data-output=(output_id(draft)) data-stay autocomplete="off" {
                 label { "Tool" input name="tool" list="known-tools" required; }
                 datalist #known-tools {
-                    @for tool in listing.tools.iter().take(MAX_SUGGESTED) {
+                    @for tool in listing.tools.iter().filter(|it| !it.rating.name.contains(guard_types::text::is_active)).take(MAX_SUGGESTED) {
                         option value=(tool.rating.name) data-example=(tool_rules::example(&tool.definition)) {}
                     }
                 }

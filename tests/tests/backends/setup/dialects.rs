@@ -237,6 +237,20 @@ fn what_would_change_its_meaning_is_refused() {
 }
 
 #[test]
+fn a_shared_file_is_listed_for_the_client_that_leaves_it_open() {
+    let lab = Lab::default();
+    let servers = json!({"mcpServers": {"dbg": {"command": "s"}}});
+    let project = lab.path("").canonicalize().unwrap();
+    let own = json!({"projects": {project.to_str().unwrap(): servers}});
+    place(&lab, "home/.claude.json", &own.to_string());
+    succeed(&lab, "claude-code dbg --preset pwno --yes");
+    lab.write(".mcp.json", servers.to_string());
+    assert!(succeed(&lab, "claude-code").contains("unused"));
+    let all = succeed(&lab, "");
+    assert!(all.contains("direct") && !all.contains("unused"), "{all}");
+}
+
+#[test]
 fn the_less_usual_tables_of_servers_are_guarded_too() {
     let lab = Lab::default();
     let nested = json!({"dbg": {"type": "local", "command": ["s"]}});

@@ -45,6 +45,7 @@ use crate::ranges::{Lookup, Resolved};
 use crate::record::{Record, nanoseconds};
 use guard_host::Member;
 use guard_host::ebpf::cgroup::Cgroup;
+use guard_host::ebpf::enclosures;
 use guard_host::sandbox::limits;
 use guard_host::sys::bpf::{decode, new_counter};
 use guard_types::sandbox::Limits;
@@ -203,7 +204,12 @@ impl Linux {
                 maps.unrecorded.remove(&id)?;
                 maps.counts.remove(&id)
             }
-            Change::Cgroup(cgroup, id) => maps.cgroups.set(&cgroup, id),
+            Change::Cgroup(cgroup, id @ Some(_)) => {
+                enclosures::publish(cgroup).and_then(|()| maps.cgroups.set(&cgroup, id))
+            }
+            Change::Cgroup(cgroup, None) => {
+                (maps.cgroups.set(&cgroup, None)).and_then(|()| enclosures::withdraw(cgroup))
+            }
             Change::Entry(key, entry) => maps.entries.set(&key, entry),
             Change::Seal(key, bits) => maps.seals.set(&key, bits),
             Change::Sandbox(id, sandbox) => maps.sandboxes.set(&id, sandbox),
@@ -242,10 +248,13 @@ impl Kernel for Linux {
     }
 
     fn read(&self) -> io::Result<Contents> {
+        let cgroups = self.maps.cgroups.items()?;
+        // An earlier release published none.
+        (cgroups.iter()).try_for_each(|(cgroup, _)| enclosures::publish(*cgroup))?;
         Ok(Contents {
             records: records::read_all()?,
             domains: self.maps.domains.items()?.into_iter().collect(),
-            cgroups: self.maps.cgroups.items()?.into_iter().collect(),
+            cgroups: cgroups.into_iter().collect(),
             entries: self.maps.entries.items()?.into_iter().collect(),
             seals: self.maps.seals.items()?.into_iter().collect(),
             sandboxes: self.maps.sandboxes.items()?.into_iter().collect(),

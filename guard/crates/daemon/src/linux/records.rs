@@ -8,7 +8,7 @@ use guard_common::DomainId;
 
 use crate::record::Record;
 use guard_host::ebpf::RUN_DIR;
-use guard_os::state::create_private_dir;
+use guard_os::state::{create_private_dir, remove_if_there};
 
 fn folder() -> PathBuf {
     Path::new(RUN_DIR).join("domains")
@@ -50,8 +50,5 @@ pub(super) fn save(record: &Record) -> io::Result<()> {
 }
 
 pub(super) fn delete(record: &Record) -> io::Result<()> {
-    match std::fs::remove_file(path(record)) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => Ok(()),
-    }
+    remove_if_there(&path(record))
 }

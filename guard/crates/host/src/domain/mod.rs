@@ -471,6 +471,8 @@ impl Domain {
             return Ok(Standing::Member(process));
         }
         Ok(match Handle::open(process.pid, None) {
+            // A zombie is no member any more, even if it was one.
+            Ok(handle) if handle.has_ended() => Standing::Missing,
             Ok(Handle { started, .. }) => Standing::Outside { process, started },
             Err(_) => Standing::Missing,
         })

@@ -4,6 +4,7 @@ mod adopted;
 
 mod client;
 mod containers;
+pub mod enclosures;
 mod lease;
 pub mod protocol;
 pub mod requirements;

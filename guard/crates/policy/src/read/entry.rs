@@ -15,16 +15,34 @@ use crate::entry::{Action, Entry, FailureSign, Rule, Verdict};
 const LOG_BYTES: RangeInclusive<usize> = 1024..=1 << 20;
 
 impl Reader {
+    /// Whether the entry discards what an extended preset says under its name.
+    pub(super) fn replaces(&self, entry: &Member) -> bool {
+        let replace = entry.value.get("replace");
+        replace.and_then(|node| self.word(node, keys::BOOLEANS)) == Some(true)
+    }
+
+    /// `all_tools` shares `entry` with the same layer's `star`, and lifts nothing that this refuses.
+    pub(super) fn all_tools(&self, member: &Member, star: Option<&Member>, entry: &mut Entry) {
+        let both_have = |key| {
+            [Some(member), star]
+                .map(|it| it?.value.get(key))
+                .iter()
+                .all(Option::is_some)
+        };
+        if both_have("action") {
+            entry.rules.extend(entry.action.take());
+        }
+        let refuses_others = both_have("other_arguments") && entry.refuses_other_arguments;
+        self.entry(member, "/all_tools", entry);
+        entry.refuses_other_arguments |= refuses_others;
+    }
+
     /// Adds to `entry`, which may hold what an extended preset says.
     pub(super) fn entry(&self, member: &Member, id: &str, entry: &mut Entry) {
         let fields = match member.value.is_null() {
             true => None,
             false => self.fields(&member.value, &keys::ENTRY),
         };
-        let replace = fields.as_ref().and_then(|fields| fields.get("replace"));
-        if replace.and_then(|node| self.word(node, keys::BOOLEANS)) == Some(true) {
-            *entry = Entry::default();
-        }
         id.clone_into(&mut entry.id);
         entry.span = self.own(&member.key_span);
         let Some(fields) = fields else { return };

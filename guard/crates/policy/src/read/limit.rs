@@ -161,6 +161,11 @@ impl Reader {
     pub(super) fn step(&self, fields: &Fields<'_>, least_increment: u8) -> Option<Step> {
         self.refuse_beside(fields, "per_command", &["increment", "increment_from"]);
         if let Some(node) = fields.get("increment_from") {
+            // Intercept's files give both.
+            if let Some(unused) = fields.member("increment").filter(|_| least_increment > 0) {
+                let message = "`increment` is ignored beside `increment_from`";
+                self.report(Finding::warning(&unused.key_span, message, "remove one"));
+            }
             let measure = self.measure(fields);
             return Some(Step::Argument(self.path(node)?, measure));
         }

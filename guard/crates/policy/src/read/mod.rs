@@ -23,6 +23,7 @@ pub use self::values::check_name;
 use super::condition::Patterns;
 use super::diagnostic::{Diagnostic, Finding, LoadError, Severity, Span, nearest, suggest};
 use super::document::{self, Node};
+use super::entry::Entry;
 use super::limit::Limit;
 use super::lint;
 use super::model::Policy;
@@ -189,17 +190,24 @@ impl Reader {
             ("methods", &mut policy.methods),
             ("server_requests", &mut policy.server_requests),
         ] {
-            for member in fields
-                .get(key)
-                .map_or(&[][..], |node| self.members_or_none(node))
-            {
+            let members = (fields.get(key)).map_or(&[][..], |node| self.members_or_none(node));
+            let all_tools = fields.member("all_tools").filter(|_| key == "tools");
+            // It discards only what a preset says, and not this layer's own `*`.
+            if all_tools.is_some_and(|member| self.replaces(member)) {
+                *section.entry_mut("*") = Entry::default();
+            }
+            for member in members {
                 if self.name(&member.key, &member.key_span).is_some() {
-                    let id = format!("/{key}/{}", member.key);
-                    self.entry(member, &id, section.entry_mut(&member.key));
+                    let entry = section.entry_mut(&member.key);
+                    if self.replaces(member) {
+                        *entry = Entry::default();
+                    }
+                    self.entry(member, &format!("/{key}/{}", member.key), entry);
                 }
             }
-            if let Some(member) = fields.member("all_tools").filter(|_| key == "tools") {
-                self.entry(member, "/all_tools", section.entry_mut("*"));
+            if let Some(member) = all_tools {
+                let star = members.iter().find(|member| member.key == "*");
+                self.all_tools(member, star, section.entry_mut("*"));
             }
             section.index();
         }

@@ -327,9 +327,9 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
         // Minutes to some, months to others.
         return None;
     } else if lower.starts_with(|c: char| c.is_ascii_digit()) {
-        humantime::parse_duration(&lower).ok()?
+        guard_types::duration::parse(&lower).ok()?
     } else {
-        humantime::parse_duration(&format!("1{lower}")).ok()?
+        guard_types::duration::parse(&format!("1{lower}")).ok()?
     };
     (Duration::from_millis(1)..=MAX_DURATION)
         .contains(&duration)

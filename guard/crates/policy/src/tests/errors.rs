@@ -389,3 +389,9 @@ fn a_no_break_space_is_named_wherever_the_parser_trips() {
     let innocent = errors("version: 1\ndescription: \"a\u{a0}: b\"\ndefault: dney\n");
     assert_eq!(innocent[0].line, Some(3));
 }
+
+#[test]
+fn a_duration_at_the_edge_of_its_type_is_an_error() {
+    let found = errors(with_tool("{deadline: 18446744073709551615s 1000ms}"));
+    assert_eq!(found.len(), 1);
+}

@@ -103,3 +103,25 @@ fn a_target_with_ranges_or_a_cap_has_the_right_patch_unless_it_names_another() {
     );
     assert!(policy.scope().journal);
 }
+
+#[test]
+fn all_tools_lifts_nothing_that_the_star_beside_it_refuses() {
+    use crate::engine::{Kind, Request, decide};
+    let arguments = &serde_json::json!({"a": 1});
+    let (kind, name) = (Kind::Tool, "t");
+    let request = Request {
+        kind,
+        name,
+        arguments,
+    };
+    for (star, all, passes) in [
+        ("{action: deny}", "{action: allow}", false),
+        ("{action: deny}", "{action: require_approval}", false),
+        ("{action: deny}", "{replace: true}", false),
+        ("{other_arguments: deny}", "{other_arguments: allow}", false),
+        ("{action: allow}", "{action: allow}", true),
+    ] {
+        let text = format!("version: 1\ndefault: allow\ntools: {{'*': {star}}}\nall_tools: {all}");
+        assert_eq!(decide(&loaded(&text), &request).is_ok(), passes, "{text}");
+    }
+}

@@ -81,8 +81,11 @@ fn share<K: Copy>(
 ) -> Option<()> {
     parts.sort_by_key(|(_, text)| text.len());
     for (left, (key, text)) in (1..=parts.len()).rev().zip(parts) {
-        if text.len() > room / left {
-            *text = cut(key, text, room / left)?.into();
+        // One that cannot be cut takes its room from the larger ones.
+        if text.len() > room / left
+            && let Some(shorter) = cut(key, text, room / left)
+        {
+            *text = shorter.into();
         }
         room = room.checked_sub(text.len())?;
     }

@@ -33,8 +33,20 @@ pub enum Withheld {
     TooLarge { size: usize, max: usize },
 }
 
+/// What is known of a body before it is read.
+#[derive(Clone, Copy, PartialEq)]
+enum Body {
+    Error,
+    OfACall,
+    Unknown,
+}
+
 /// An answer, or a notification of a task's state, as `rules` have it. `None` if that is the same.
-pub fn filter(message: &Message, rules: ResultRules) -> Result<Option<Message>, Withheld> {
+pub fn filter(
+    message: &Message,
+    answers_a_call: bool,
+    rules: ResultRules,
+) -> Result<Option<Message>, Withheld> {
     if rules.is_empty() {
         return Ok(None);
     }
@@ -43,7 +55,13 @@ pub fn filter(message: &Message, rules: ResultRules) -> Result<Option<Message>, 
         return Ok(None);
     };
     let body = message.token(field).unwrap_or_default();
-    let Some(body) = filter_body(body, field == Field::Error, true, rules)? else {
+    let is_unfinished = [Field::TaskId, Field::InputRequests, Field::RequestState];
+    let kind = match field {
+        Field::Error => Body::Error,
+        _ if answers_a_call && !is_unfinished.iter().any(|it| message.has(*it)) => Body::OfACall,
+        _ => Body::Unknown,
+    };
+    let Some(body) = filter_body(body, kind, rules)? else {
         return Ok(None);
     };
     let edited = Edits::of(message).replace(field, body).finish();
@@ -51,20 +69,15 @@ pub fn filter(message: &Message, rules: ResultRules) -> Result<Option<Message>, 
     Ok(Some(parsed.map_err(|_| json::Error::Syntax(0))?))
 }
 
-fn filter_body(
-    body: &str,
-    is_error: bool,
-    may_be_task: bool,
-    rules: ResultRules,
-) -> Result<Option<String>, Withheld> {
+fn filter_body(body: &str, kind: Body, rules: ResultRules) -> Result<Option<String>, Withheld> {
     let max = rules.max_size.map_or(usize::MAX, |max| max as usize);
     if !rules.redacts && body.len() <= max {
         return Ok(None);
     }
     let mut object = Object::read(body)?;
-    let is_of_a_tool = is_error || OF_TOOLS.iter().any(|key| object.has(key));
+    let is_of_a_tool = kind != Body::Unknown || OF_TOOLS.iter().any(|key| object.has(key));
     if !is_of_a_tool && !BLOCKS.iter().any(|key| object.has(key)) {
-        return match may_be_task && object.has("taskId") {
+        return match object.has("taskId") {
             true => filter_task_state(object, rules),
             false => Ok(None),
         };
@@ -94,7 +107,7 @@ fn filter_body(
         return Ok(None);
     }
     if is_of_a_tool {
-        add_note(&mut object, is_error, &notes.join(" "));
+        add_note(&mut object, kind == Body::Error, &notes.join(" "));
     }
     Ok(Some(object.to_string()))
 }
@@ -104,9 +117,9 @@ fn filter_task_state(mut state: Object, rules: ResultRules) -> Result<Option<Str
     let mut has_changed = false;
     for (key, value) in &mut state.members {
         let filtered = match key.as_str() {
-            "result" | "error" if value != "null" => {
-                filter_body(value, key == "error", false, rules)?
-            }
+            _ if value == "null" => None,
+            "result" => filter_body(value, Body::OfACall, rules)?,
+            "error" => filter_body(value, Body::Error, rules)?,
             "statusMessage" if rules.redacts => redact::plain(value)?,
             _ => None,
         };

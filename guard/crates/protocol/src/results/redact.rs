@@ -91,9 +91,8 @@ impl<'a> Redaction<'a> {
             if place.in_blocks && is_binary(key) {
                 return reader.skip();
             }
-            let under_secret_name = place.under_secret_name
-                || secrets::is_secret_name(key)
-                || names_a_secret && key == "value";
+            let under_secret_name =
+                secrets::is_secret_name(key) || names_a_secret && key == "value";
             let inner = Place {
                 under_secret_name,
                 ..place
@@ -107,7 +106,8 @@ impl<'a> Redaction<'a> {
 
 fn string(text: &str, place: Place) -> Option<String> {
     if place.under_secret_name {
-        return (!text.is_empty()).then(|| REDACTED.to_owned());
+        let stays = text.is_empty() || secrets::is_word(text);
+        return (!stays).then(|| REDACTED.to_owned());
     }
     if place.embedding < MAX_EMBEDDING && is_json(text) {
         let inner = Place {

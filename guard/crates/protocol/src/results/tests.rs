@@ -19,7 +19,11 @@ fn capped(size: u32) -> ResultRules {
 fn run(member: &str, body: impl ToString, rules: ResultRules) -> Result<Option<String>, Withheld> {
     let start = format!(r#"{{"jsonrpc":"2.0","id":1,"{member}":"#);
     let line = format!("{start}{}}}", body.to_string());
-    let filtered = filter(&Message::parse(line.into(), Peer::Server).unwrap(), rules)?;
+    let filtered = filter(
+        &Message::parse(line.into(), Peer::Server).unwrap(),
+        false,
+        rules,
+    )?;
     Ok(filtered.map(|message| {
         let line = str::from_utf8(message.bytes()).unwrap();
         line[start.len()..line.len() - 1].to_owned()
@@ -91,6 +95,16 @@ fn structure_survives_in_both_copies() {
 }
 
 #[test]
+fn a_member_that_cannot_be_cut_takes_its_room_from_one_that_can() {
+    let registers: Value = (0..90)
+        .map(|n| (format!("r{n}"), "0x7ffff7dd0000"))
+        .collect();
+    let data = json!({"registers": registers, "stack": dump()});
+    let result = changed(json!({"structuredContent": data}), capped(4096));
+    assert_eq!(result["structuredContent"]["registers"], registers);
+}
+
+#[test]
 fn an_image_stays_whole_or_goes() {
     let image = |size| json!({"type": "image", "mimeType": "image/png", "data": "A".repeat(size)});
     let after = json!({"type": "text", "text": "after"});
@@ -133,7 +147,19 @@ fn secrets_go_and_a_programs_state_stays() {
             r#"password = 0x4006f4 "hush", n = 1"#,
             "password = #, n = 1",
         ),
-        (r#"secret = 0x4040 <buf+8> "hush""#, "secret = #"),
+        (r#"secret = 0x4040 <cfg::buf+8> L"a\"hush""#, "secret = #"),
+        (
+            "p = 0x40 \"Enter password: \"\npassword = 0x41 \"hush\"\nn = 1",
+            "p = 0x40 \"Enter password: \"\npassword = #\nn = 1",
+        ),
+        (
+            "RDI 'password: '\nin Tokenizer::next (secret='hush)\nRSI 'a'",
+            "RDI 'password: '\nin Tokenizer::next (secret=#\nRSI 'a'",
+        ),
+        (
+            r#"{"tokens":[{"kind":"IDENT"}],"token":"0x1337","secrets":["hush"]}"#,
+            r##"{"tokens":[{"kind":"IDENT"}],"token":"0x1337","secrets":["#"]}"##,
+        ),
         (
             "token = 0x1337\nghp_0123456789abcdefgh",
             "token = 0x1337\n#",

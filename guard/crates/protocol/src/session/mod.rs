@@ -675,7 +675,7 @@ impl<D: Driver> Session<D> {
         if id.is_some_and(|id| self.requests.named(&self.requests.meant_by(id)).is_some()) {
             return None;
         }
-        let filtered = self.filter_result(response, self.driver.strictest_result_rules());
+        let filtered = self.filter_result(response, false, self.driver.strictest_result_rules());
         let filtered = filtered.ok()?;
         let response = filtered.as_ref().unwrap_or(response);
         let mut edits = Edits::of(response);
@@ -743,7 +743,7 @@ impl<D: Driver> Session<D> {
             created: now,
             expires,
             session: self.settings.label.clone(),
-            result_rules: call.result_rules,
+            result_rules: self.result_rules_for(call),
             admission: call.admission.take(),
         };
         let displaced = self.grant.adopt_task(id, task);
@@ -800,7 +800,8 @@ impl<D: Driver> Session<D> {
             }
         };
         let rules = self.result_rules_for(&request);
-        let answer = match verdict.and_then(|()| self.filter_result(&response, rules)) {
+        let is_call = matches!(request.method, Method::CallTool | Method::TaskResult);
+        let answer = match verdict.and_then(|()| self.filter_result(&response, is_call, rules)) {
             Ok(filtered) => self.edited(&request, filtered.as_ref().unwrap_or(&response), note),
             Err(refusal) => refusal.answer(request.form, &request.client_id),
         };
@@ -855,9 +856,10 @@ impl<D: Driver> Session<D> {
     fn filter_result(
         &mut self,
         message: &Message,
+        answers_a_call: bool,
         rules: ResultRules,
     ) -> Result<Option<Message>, Refusal> {
-        results::filter(message, rules).map_err(|why| {
+        results::filter(message, answers_a_call, rules).map_err(|why| {
             self.notice(format!("a result was withheld: it {why}"));
             Refusal::Rule {
                 rule: "(result)".to_owned(),
@@ -873,7 +875,11 @@ impl<D: Driver> Session<D> {
             return Some(message);
         }
         let rules = self.result_rules_of(message.text(Field::TaskId).as_deref());
-        Some(self.filter_result(&message, rules).ok()?.unwrap_or(message))
+        Some(
+            self.filter_result(&message, false, rules)
+                .ok()?
+                .unwrap_or(message),
+        )
     }
 
     /// An answer may be taken for that of another request, so a list is looked for in every result.

@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use self::variables::Assignment;
+pub use self::variables::is_word;
 
 /// What takes the place of a secret.
 pub const REDACTED: &str = "[redacted]";
@@ -15,17 +16,20 @@ pub const REDACTED: &str = "[redacted]";
 /// A name that holds one of these names a secret.
 const SECRET_WORDS: &str = "passw(?:or)?d|passphrase|secret|token|credential|cookie|authorization|(?:api|access|private)[_-]?key";
 
-/// A string or a bare word. A string may have escaped quotes, and follow one of Python's prefixes
-/// or the address that a debugger prints for it.
-const VALUE: &str = r#"(?:(?:0x[0-9a-f]+ (?:<[\w+.]+> )?)?(?i:[bfru]{0,2})\\?(?:"(?:"")?[^"]*"{0,3}|'(?:'')?[^']*'{0,3})|[^\s&"']+)"#;
+/// What a debugger prints before a string: its address, and perhaps a symbol.
+const ADDRESS: &str = r"0x[0-9a-f]+ (?:<[ !#-~]{1,200}> )?";
+/// In triple quotes, escaped quotes or plain ones. Only the first kind goes on past its line.
+const STRING: &str = r#""""[^"]*"{0,3}|'''[^']*'{0,3}|\\"[^"\n]*"?|\\'[^'\n]*'?|"(?:\\.|[^"\\\n])*"?|'(?:\\.|[^'\\\n])*'?"#;
 
 /// Each group is what precedes or follows a secret, and stays.
 static SECRETS: LazyLock<Option<Regex>> = LazyLock::new(|| {
+    // A string, perhaps with a prefix of Python's or C's, or else a bare word.
+    let value = format!(r#"(?:(?:{ADDRESS})?(?i:[bflru]{{0,2}})(?:{STRING})|[^\s&"']+)"#);
     let patterns = [
         r"(?s:-----BEGIN [A-Z ]*PRIVATE KEY-----(?:.*?-----END [A-Z ]*PRIVATE KEY-----|.*))",
         r"((?i:\bbearer|\bbasic) +)[\w.~+/=-]{8,}",
         &format!(
-            r#"(?<lead>(?i:{SECRET_WORDS})\w*(?:\\?["']\]?)? *(?:== *|[=:] *)|--(?i:{SECRET_WORDS}) +|\bset +env\w* +\w*(?i:{SECRET_WORDS})\w*(?: *= *| +))(?:(?i:bearer|basic) +)?{VALUE}"#
+            r#"(?<lead>(?i:{SECRET_WORDS})\w*(?:\\?["']\]?)? *(?:== *|[=:] *)|--(?i:{SECRET_WORDS}) +|\bset +env\w* +\w*(?i:{SECRET_WORDS})\w*(?: *= *| +))(?:(?i:bearer|basic) +)?{value}"#
         ),
         r"(://[^\s/:@]*:)[^\s/@]+(@)",
         r"\b(?:gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|AKIA|ASIA)[\w-]{16,}",
@@ -66,13 +70,16 @@ pub fn redact(text: &str, variables: Variables) -> Cow<'_, str> {
     let (mut redacted, mut copied, mut searched) = (String::new(), 0, 0);
     while let Some(found) = secrets.captures_at(text, searched) {
         let secret = found.get_match();
-        if let Some(lead) = found.name("lead").filter(|_| variables == Variables::Kept) {
+        if let Some(lead) = found.name("lead") {
             let assignment = Assignment {
                 before: &text[..lead.start()],
                 lead: lead.as_str(),
                 value: &text[lead.end()..secret.end()],
             };
-            if assignment.is_of_the_program() || assignment.ends_a_prompt() {
+            if assignment.is_a_scope()
+                || variables == Variables::Kept
+                    && (assignment.is_of_the_program() || assignment.ends_a_prompt())
+            {
                 // The value may still hold a secret of another shape.
                 searched = lead.end();
                 continue;

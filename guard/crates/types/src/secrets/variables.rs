@@ -24,10 +24,8 @@ impl Assignment<'_> {
     pub fn is_of_the_program(&self) -> bool {
         let line = self.line().trim_end_matches(is_in_name);
         let is_option = line.ends_with(['-', '?', '&']);
-        // A value that stays is searched again, so a long one would make the work quadratic.
-        let is_long = self.value.len() > MAX_CONTEXT;
         if is_option
-            || is_long
+            || self.is_long()
             || !self.lead.trim_end().ends_with('=')
             || self.value.contains(QUOTES)
         {
@@ -57,7 +55,18 @@ impl Assignment<'_> {
             return false;
         };
         let opened = self.line().matches(quote).count() + self.lead.matches(quote).count();
-        opened % 2 == 1 && matches!(value.next(), Some(',' | ')'))
+        opened % 2 == 1
+            && (value.next()).is_none_or(|next| next.is_whitespace() || ",)]}".contains(next))
+    }
+
+    /// Whether it is a name of C++ or Rust, as in `Tokenizer::next`.
+    pub fn is_a_scope(&self) -> bool {
+        self.lead.ends_with(':') && self.value.starts_with(':') && !self.is_long()
+    }
+
+    /// A value that stays is searched again, so keeping a long one would make the work quadratic.
+    fn is_long(&self) -> bool {
+        self.value.len() > MAX_CONTEXT
     }
 
     /// The line up to the secret word, or as much of it as is looked at.
@@ -94,8 +103,8 @@ fn evaluates(start: &str) -> bool {
     }
 }
 
-/// Whether it starts with a machine word in hex, which punctuation may follow.
-fn is_word(value: &str) -> bool {
+/// Whether it is a machine word in hex, which punctuation may follow.
+pub fn is_word(value: &str) -> bool {
     let number = value.trim_end_matches([',', ';', ':', ')']);
     number.strip_prefix("0x").is_some_and(|digits| {
         digits.len() <= MAX_WORD_DIGITS && digits.bytes().all(|digit| digit.is_ascii_hexdigit())

@@ -1,6 +1,6 @@
 //! `guard setup` without a server: lists the entries, and says which have a preset.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -22,7 +22,17 @@ struct Listed {
     #[serde(skip_serializing_if = "Option::is_none")]
     preset: Option<&'static str>,
     #[serde(skip)]
-    state: &'static str,
+    protection: Protection,
+}
+
+/// The word for it, and how much it leaves open.
+fn state(protection: Protection) -> (&'static str, u8) {
+    match protection {
+        Protection::Unused => ("unused", 0),
+        Protection::Guarded => ("guarded", 1),
+        Protection::Partly => ("partly", 2),
+        Protection::Direct => ("direct", 3),
+    }
 }
 
 /// A file that cannot be read fails the command, but only after the other clients are listed.
@@ -32,7 +42,7 @@ pub(super) fn list(
     named: Option<&Path>,
 ) -> anyhow::Result<ExitCode> {
     let is_chosen = |client: &&Client| arguments.client.is_none_or(|chosen| chosen == **client);
-    let (mut listed, mut seen) = (Vec::new(), HashSet::new());
+    let (mut listed, mut seen) = (Vec::<Listed>::new(), HashMap::new());
     let mut unread = Vec::new();
     for &client in Client::value_variants().iter().filter(is_chosen) {
         let read = Configuration::read(client, folder, named);
@@ -40,27 +50,26 @@ pub(super) fn list(
             continue;
         };
         for file in &configuration.files {
-            // VS Code reads Claude Code's .mcp.json too.
-            let is_new = seen.insert((file.path().to_owned(), file.keys().to_vec()));
-            let is_wanted = is_new && named.is_none_or(|named| named == file.path());
-            listed.extend(file.servers().filter(|_| is_wanted).map(|server| {
+            let is_wanted = named.is_none_or(|named| named == file.path());
+            for server in file.servers().filter(|_| is_wanted) {
                 let protection = configuration.protection(file, server);
-                Listed {
+                let row = Listed {
                     client: spelling(&client),
                     file: file.path().to_owned(),
                     server: server.to_owned(),
                     guarded: protection == Protection::Guarded,
-                    preset: file
-                        .preset(server)
-                        .filter(|_| protection == Protection::Direct),
-                    state: match protection {
-                        Protection::Guarded => "guarded",
-                        Protection::Partly => "partly",
-                        Protection::Direct => "direct",
-                        Protection::Unused => "unused",
-                    },
+                    preset: (file.preset(server)).filter(|_| protection == Protection::Direct),
+                    protection,
+                };
+                // Several clients read .mcp.json. It is listed for the one that leaves most open.
+                let entry = (row.file.clone(), file.keys().to_vec(), row.server.clone());
+                let place = *seen.entry(entry).or_insert(listed.len());
+                match listed.get_mut(place) {
+                    Some(known) if state(known.protection).1 < state(protection).1 => *known = row,
+                    Some(_) => {}
+                    None => listed.push(row),
                 }
-            }));
+            }
         }
     }
     if arguments.json {
@@ -72,13 +81,14 @@ pub(super) fn list(
             client,
             file,
             server,
-            state,
+            protection,
             ..
         } in &listed
         {
             print(format_args!(
-                "{client:<15} {:<20} {state:<8} {}",
+                "{client:<15} {:<20} {:<8} {}",
                 printable(server),
+                state(*protection).0,
                 file.display()
             ))?;
         }
