@@ -1,5 +1,6 @@
 //! Debian packages: installed on the host, or only unpacked.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -89,21 +90,31 @@ impl Suite {
 
     /// Unpacks the files of `packages` under `root`, running none of their scripts.
     pub fn unpack(&self, packages: &[String], root: &Path) -> Result<()> {
-        let downloads = root.join(".downloads");
-        std::fs::create_dir_all(&downloads)?;
-        let mut download = self.apt("apt-get");
-        download.args(["download", "-qq"]).args(packages);
-        download.current_dir(&downloads).run()?;
-        for archive in downloads.read_dir()? {
-            let mut extract = Command::new("dpkg-deb");
-            extract
-                .arg("--extract")
-                .arg(archive?.path())
-                .arg(root)
-                .run()?;
-        }
-        Ok(std::fs::remove_dir_all(downloads)?)
+        unpack_with(self.apt("apt-get"), packages, root)
     }
+}
+
+/// Unpacks what the host's own package lists offer, for packages that it cannot have installed.
+pub fn unpack(packages: &[&str], root: &Path) -> Result<()> {
+    let mut apt_get = Command::new("apt-get");
+    apt_get.arg("-oAPT::Sandbox::User=root");
+    unpack_with(apt_get, packages, root)
+}
+
+fn unpack_with(mut apt_get: Command, packages: &[impl AsRef<OsStr>], root: &Path) -> Result<()> {
+    let downloads = root.join(".downloads");
+    std::fs::create_dir_all(&downloads)?;
+    apt_get.args(["download", "-qq"]).args(packages);
+    apt_get.current_dir(&downloads).run()?;
+    for archive in downloads.read_dir()? {
+        let mut extract = Command::new("dpkg-deb");
+        extract
+            .arg("--extract")
+            .arg(archive?.path())
+            .arg(root)
+            .run()?;
+    }
+    Ok(std::fs::remove_dir_all(downloads)?)
 }
 
 /// Unpacks `packages` of `suite` in the cache, once, and returns their root.

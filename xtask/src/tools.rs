@@ -52,17 +52,18 @@ fn install_one(tool: &Path, home: &Path) -> Result<()> {
     if let [commit] = entries(&text(tool, "commit.txt"))[..] {
         return released::install(commit, home);
     }
-    let [python, node, lock, conda] = [
+    let [python, node, lock, conda, debs] = [
         "requirements.txt",
         "package.json",
         "package-lock.json",
         "conda.txt",
+        "unpack.txt",
     ]
     .map(|file| text(tool, file));
     let debuggee = text(tool, DEBUGGEE);
     cached(
         home,
-        &format!("{python}{node}{lock}{conda}{debuggee}"),
+        &format!("{python}{node}{lock}{conda}{debs}{debuggee}"),
         || {
             eprintln!("xtask: installing {}", home.display());
             if !debuggee.is_empty() {
@@ -72,6 +73,9 @@ fn install_one(tool: &Path, home: &Path) -> Result<()> {
                     .arg(home.join("debuggee"))
                     .arg(tool.join(DEBUGGEE))
                     .run()?;
+            }
+            if !debs.is_empty() {
+                apt::unpack(&entries(&debs), home)?;
             }
             if !conda.is_empty() {
                 let micromamba = on_path("micromamba").context(

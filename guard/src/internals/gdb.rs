@@ -1,9 +1,11 @@
 //! No text hides an effect from the classifier: not by what precedes a command, nor by what wraps it.
 
 use guard_policy::gdb::{Class, Command, Writes, classify, expression_is_pure};
+use guard_policy::lldb;
 
 pub fn gdb(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
+    as_lldb(&text);
     if expression_is_pure(&text).is_ok() {
         let reads =
             |line: String| (classify(&line).unwrap().iter()).all(|one| one.class == Class::Inspect);
@@ -44,6 +46,25 @@ pub fn gdb(input: &[u8]) -> bool {
         }
     }
     true
+}
+
+/// The same for LLDB: a command keeps its effects inside an option, and an expression in backticks.
+fn as_lldb(text: &str) {
+    let effects = |line: &str| {
+        let found = lldb::classify(line).ok()?.into_iter();
+        let effects = found.filter(|one| one.class != Class::Inspect);
+        Some(effects.map(|one| (one.class, one.pid)).collect::<Vec<_>>())
+    };
+    let quoted = text.replace('\\', r"\\").replace('"', r#"\""#);
+    if let Some(own) = effects(text) {
+        assert!((own.iter()).all(|(class, pid)| (*class == Class::Attach) == pid.is_some()));
+        if let Some(held) = effects(&format!("target stop-hook add -o \"{quoted}\"")) {
+            assert!(own.iter().all(|effect| held.contains(effect)), "{text}");
+        }
+    }
+    if !text.contains('`') && effects(&format!("memory read `{text}`")) == Some(Vec::new()) {
+        assert_eq!(effects(&format!("expression -- {text}")), Some(Vec::new()));
+    }
 }
 
 fn still_shows(commands: &[Command], wrapped: &str) {

@@ -7,6 +7,8 @@ mod gdb_writes;
 mod growth;
 mod learn;
 #[cfg(feature = "tools")]
+mod lldb_mcp;
+#[cfg(feature = "tools")]
 mod mcp_debugger;
 #[cfg(feature = "tools")]
 mod patterns;
@@ -14,6 +16,8 @@ mod pwndbg;
 mod pwno;
 #[cfg(feature = "tools")]
 mod real_gdb;
+#[cfg(feature = "tools")]
+mod real_lldb;
 mod scan;
 mod sessions;
 mod setup;

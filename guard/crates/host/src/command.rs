@@ -56,7 +56,7 @@ fn is_name_character(character: char) -> bool {
     character.is_ascii_alphanumeric() || "._@-".contains(character)
 }
 
-fn base_name(program: &OsStr) -> String {
+pub(crate) fn base_name(program: &OsStr) -> String {
     let name = Path::new(program).file_name().unwrap_or_default();
     name.to_string_lossy().into_owned()
 }

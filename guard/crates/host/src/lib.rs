@@ -13,6 +13,7 @@ pub mod guarded_files;
 mod helper;
 mod landlock;
 mod launch;
+mod lldb_mcp;
 pub mod memory;
 pub mod mounts;
 mod namespaces;

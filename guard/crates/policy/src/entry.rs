@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::condition::{ArgumentPath, Condition, Literal};
+use crate::condition::{ArgumentPath, Condition, Debugger, Literal};
 use crate::diagnostic::Span;
 use crate::limit::{CountRule, Limit};
 use guard_types::sandbox::Destination;
@@ -26,6 +26,8 @@ pub struct Entry {
     pub pids: Vec<(ArgumentPath, Rights)>,
     /// The arguments that are GDB commands.
     pub commands: Vec<ArgumentPath>,
+    /// The arguments that are LLDB commands.
+    pub lldb_commands: Vec<ArgumentPath>,
     pub effect: Option<Effect>,
     /// The calls that have the effect, if not all do.
     pub(super) effect_when: Option<Condition>,
@@ -50,6 +52,14 @@ pub struct Entry {
     pub(super) description: String,
     /// Where its key is, unless only an extended preset has it.
     pub(super) span: Option<Span>,
+}
+
+impl Entry {
+    /// The arguments that are commands, each with the debugger that reads it.
+    pub fn typed(&self) -> impl Iterator<Item = (&ArgumentPath, Debugger)> {
+        let gdb = self.commands.iter().map(|path| (path, Debugger::Gdb));
+        gdb.chain(self.lldb_commands.iter().map(|path| (path, Debugger::Lldb)))
+    }
 }
 
 /// A value in a successful result, by which the server says that the call has failed.
@@ -108,7 +118,7 @@ pub enum Risk {
 pub enum SessionAccess {
     /// Only one that the caller's grant opened.
     Own,
-    /// Anyone's, unless a GDB command in the call changes it.
+    /// Anyone's, unless a typed command in the call may change it.
     Shared,
     /// Anyone's. It lifts a preset's mark.
     Any,

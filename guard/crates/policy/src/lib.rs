@@ -12,6 +12,7 @@ pub mod gdb;
 mod limit;
 pub mod limits;
 mod lint;
+pub mod lldb;
 mod model;
 pub mod presets;
 mod read;
@@ -28,7 +29,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-pub use condition::{Call, Number, Unjudged};
+pub use condition::{Call, Debugger, Number, Unjudged};
 pub use diagnostic::{Diagnostic, LoadError, Severity};
 pub use entry::{Effect, Entry, Risk, Rule, Verdict};
 pub use limit::{CountRule, Counter, CounterScope, Limit, Period, Refund, Step};

@@ -84,7 +84,7 @@ impl fmt::Display for Period {
 pub enum Step {
     Constant(u64),
     Argument(ArgumentPath, Measure),
-    /// One for each GDB command of these classes in the call.
+    /// One for each GDB or LLDB command of these classes in the call.
     PerCommand(CommandSet),
 }
 

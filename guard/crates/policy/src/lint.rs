@@ -122,14 +122,14 @@ fn check_entry(
         }
     }
     let reads_commands =
-        name.contains('*') || applying.clone().any(|entry| !entry.commands.is_empty());
+        name.contains('*') || applying.clone().any(|entry| entry.typed().next().is_some());
     for limit in &entry.limits {
         let mut others = applying.clone().flat_map(|entry| &entry.limits);
         if matches!(limit.step, Step::PerCommand(_)) && !reads_commands {
             warn(
                 &limit.span,
-                "this can never fire: no argument is read as a GDB command",
-                "give the argument a `gdb_commands` test",
+                "this can never fire: no argument is read as a GDB command or an LLDB command",
+                "give the argument a `gdb_commands` or `lldb_commands` test",
             );
         } else if matches!(limit.step, Step::Constant(step) if step > limit.max) {
             warn(
@@ -234,9 +234,9 @@ fn excludes(one: &Part<'_>, other: &Part<'_>) -> bool {
     use Comparison::{Above, AtLeast, AtMost, Below};
     use Test::*;
     let fails = |value: Value| other.test.holds(&value, &Call::new(&value)) != Ok(true);
-    // To GDB, a number or an absolute path is no command.
+    // To a debugger, a number or an absolute path is no command.
     let needs_known_command = match other.test {
-        GdbCommands(set) | GdbRuns(set) => !set.has(Class::Unknown),
+        Commands(_, set) | Runs(_, set) => !set.has(Class::Unknown),
         GdbWrites(_) => true,
         _ => false,
     };
@@ -267,7 +267,7 @@ fn excludes(one: &Part<'_>, other: &Part<'_>) -> bool {
             .any(|one| (those.iter()).any(|other| one.overlaps(*other))),
         (PortIn(ranges), _) if ranges.is_empty() => true,
         (Matches(one, true), Matches(other, false)) => one.written == other.written,
-        (GdbCommands(allowed), GdbCommands(wanted) | GdbRuns(wanted)) => {
+        (Commands(one, allowed), Commands(other, wanted) | Runs(other, wanted)) if one == other => {
             !(Class::ALL.iter()).any(|&class| allowed.has(class) && wanted.has(class))
         }
         (Compare(..) | InRange(..) | PortIn(_), HostIn(_) | Under(_, None))

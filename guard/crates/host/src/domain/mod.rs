@@ -238,7 +238,8 @@ impl Domain {
             Enforcer::None => Confinement::Unconfined,
         };
         let rules = self.rules().filter(|_| self.container.is_none());
-        let backend = Backend::start(confinement, rules, &self.command, streams).await?;
+        let command = crate::lldb_mcp::with_its_own_lldb(&self.command);
+        let backend = Backend::start(confinement, rules, &command, streams).await?;
         let keeper = backend.keeper_pid().map(|pid| Handle::open(pid, None));
         let keeper = keeper
             .transpose()

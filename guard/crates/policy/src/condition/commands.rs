@@ -1,9 +1,47 @@
-//! Sets of GDB command classes.
+//! The debuggers whose commands are read, and sets of command classes.
 
 use std::fmt;
 
 use super::literal::joined;
-use crate::gdb::{Class, Command};
+use crate::gdb::{self, Class, Command};
+use crate::lldb;
+
+/// Whose command language an argument is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Debugger {
+    Gdb,
+    Lldb,
+}
+
+impl Debugger {
+    pub fn classify(self, text: &str) -> Result<Vec<Command>, gdb::Unjudged> {
+        match self {
+            Self::Gdb => gdb::classify(text),
+            Self::Lldb => lldb::classify(text),
+        }
+    }
+
+    /// As the names of its operators and rules spell it.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Gdb => "gdb",
+            Self::Lldb => "lldb",
+        }
+    }
+
+    pub(super) fn a_command(self) -> &'static str {
+        match self {
+            Self::Gdb => "a GDB command",
+            Self::Lldb => "an LLDB command",
+        }
+    }
+}
+
+impl fmt::Display for Debugger {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.key().to_uppercase())
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct CommandSet(Vec<Class>);

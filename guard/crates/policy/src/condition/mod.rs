@@ -17,7 +17,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-pub use commands::CommandSet;
+pub use commands::{CommandSet, Debugger};
 pub use folder::Folder;
 pub use host::HostPattern;
 pub use literal::Literal;
@@ -30,7 +30,7 @@ pub use test::{Comparison, Test};
 
 use crate::gdb;
 
-/// How many GDB commands one call may hold, in all its arguments together.
+/// How many typed commands one call may hold, in all its arguments together.
 const MAX_CALL_COMMANDS: usize = 65_536;
 
 /// Why a value cannot be judged. It continues a sentence that starts with the argument's path.
@@ -81,11 +81,11 @@ pub enum Condition {
     Not(Box<Condition>),
 }
 
-/// The arguments of one call, and the GDB commands found in them.
+/// The arguments of one call, and the debugger commands found in them.
 pub struct Call<'a> {
     pub arguments: &'a Value,
     /// By the address of the value, which is its identity while `arguments` is borrowed.
-    classified: BTreeMap<*const Value, Vec<gdb::Command>>,
+    classified: BTreeMap<(*const Value, Debugger), Vec<gdb::Command>>,
     command_count: usize,
 }
 
@@ -98,20 +98,21 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Takes the values at `path` for GDB commands. Each is classified once.
-    pub fn classify(&mut self, path: &ArgumentPath) -> Result<(), Unjudged> {
+    /// Takes the values at `path` for commands to `debugger`. Each is classified once.
+    pub fn classify(&mut self, path: &ArgumentPath, debugger: Debugger) -> Result<(), Unjudged> {
         path.each(self.arguments, |value| {
-            if self.commands_in(value).is_none() {
-                let commands = gdb::classify(text(value)?).map_err(|why| {
-                    Unjudged(format!("is not a GDB command that can be judged: {why}"))
+            if self.commands_in(value, debugger).is_none() {
+                let commands = debugger.classify(text(value)?).map_err(|why| {
+                    let wanted = debugger.a_command();
+Unjudged(format!("is not {wanted} that can be judged: {why}"))
                 })?;
                 self.command_count += commands.len().max(1);
                 if self.command_count > MAX_CALL_COMMANDS {
                     return Err(Unjudged(format!(
-                        "holds more than {MAX_CALL_COMMANDS} GDB commands; send fewer at a time"
+                        "holds more than {MAX_CALL_COMMANDS} {debugger} commands; send fewer at a time"
                     )));
                 }
-                self.classified.insert(value, commands);
+                self.classified.insert((value, debugger), commands);
             }
             Ok(())
         })
@@ -121,8 +122,8 @@ impl<'a> Call<'a> {
         self.classified.values().flatten()
     }
 
-    fn commands_in(&self, value: &Value) -> Option<&[gdb::Command]> {
-        Some(self.classified.get(&std::ptr::from_ref(value))?)
+    fn commands_in(&self, value: &Value, debugger: Debugger) -> Option<&[gdb::Command]> {
+        Some(self.classified.get(&(std::ptr::from_ref(value), debugger))?)
     }
 }
 
@@ -167,13 +168,13 @@ impl Condition {
         failed.map_or(self, |part| part.unmet(call))
     }
 
-    /// A GDB command in the call that one of its tests names, or does not allow.
+    /// A command in the call that one of its tests names, or does not allow.
     pub fn offending_command(&self, call: &Call<'_>) -> Option<gdb::Command> {
         let mut found = None;
         self.each_test(&mut |path, test| {
             let offends: &dyn Fn(&&gdb::Command) -> bool = match test {
-                Test::GdbCommands(set) => &|one| !set.contains(one),
-                Test::GdbRuns(set) => &|one| set.contains(one),
+                Test::Commands(_, set) => &|one| !set.contains(one),
+                Test::Runs(_, set) => &|one| set.contains(one),
                 Test::GdbWrites(ranges) => {
                     &|one| (one.writes.range()).is_some_and(|it| !it.is_covered_by(ranges))
                 }
@@ -181,7 +182,8 @@ impl Condition {
             };
             // A path that cannot be walked has refused the call before this.
             drop(path.each(call.arguments, |value| {
-                let mut commands = call.commands_in(value).into_iter().flatten();
+                let commands = test.debugger().and_then(|of| call.commands_in(value, of));
+let mut commands = commands.into_iter().flatten();
                 found = found.or(commands.find(offends).copied());
                 Ok(())
             }));

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::literal::joined;
 use super::{
-    ArgumentPath, Call, CommandSet, Folder, HostPattern, Judgement, Literal, Measure, Number,
+    ArgumentPath, Call, CommandSet, Debugger, Folder, HostPattern, Judgement, Literal, Measure, Number,
     Pattern, Size, Unjudged, any, folder, host, range, text,
 };
 use crate::gdb;
@@ -30,8 +30,10 @@ pub enum Test {
     Under(Vec<Folder>, Option<Folder>),
     HostIn(Vec<HostPattern>),
     PortIn(Vec<RangeInclusive<u16>>),
-    GdbCommands(CommandSet),
-    GdbRuns(CommandSet),
+    /// `gdb_commands` and `lldb_commands`.
+    Commands(Debugger, CommandSet),
+    /// `gdb_runs` and `lldb_runs`.
+    Runs(Debugger, CommandSet),
     GdbWrites(Vec<AddressRange>),
     PureExpression,
 }
@@ -58,8 +60,10 @@ impl Comparison {
 
 impl Test {
     pub fn holds(&self, value: &Value, call: &Call<'_>) -> Judgement {
-        let commands =
-            || (call.commands_in(value)).ok_or_else(|| Unjudged::expected("a GDB command", value));
+        let commands = |debugger: Debugger| {
+            (call.commands_in(value, debugger))
+                .ok_or_else(|| Unjudged::expected(debugger.a_command(), value))
+        };
         Ok(match self {
             Self::Exists(wanted) => value.is_null() != *wanted,
             Self::Among(choices, wanted) => {
@@ -84,9 +88,9 @@ impl Test {
                 let port = port.ok_or_else(|| Unjudged::expected("a port", value))?;
                 ranges.iter().any(|range| range.contains(&port))
             }
-            Self::GdbCommands(set) => commands()?.iter().all(|command| set.contains(command)),
-            Self::GdbRuns(set) => commands()?.iter().any(|command| set.contains(command)),
-            Self::GdbWrites(ranges) => range::holds_writes(ranges, commands()?)?,
+            Self::Commands(of, set) => commands(*of)?.iter().all(|one| set.contains(one)),
+            Self::Runs(of, set) => commands(*of)?.iter().any(|one| set.contains(one)),
+            Self::GdbWrites(ranges) => range::holds_writes(ranges, commands(Debugger::Gdb)?)?,
             Self::PureExpression if value.is_number() => true,
             // What is not provably pure is not provably impure either, so there is no `false`.
             Self::PureExpression => gdb::expression_is_pure(text(value)?)
@@ -97,11 +101,13 @@ impl Test {
         })
     }
 
-    pub fn reads_commands(&self) -> bool {
-        matches!(
-            self,
-            Self::GdbCommands(_) | Self::GdbRuns(_) | Self::GdbWrites(_)
-        )
+    /// The debugger whose commands it takes the value for.
+    pub fn debugger(&self) -> Option<Debugger> {
+        match self {
+            Self::Commands(debugger, _) | Self::Runs(debugger, _) => Some(*debugger),
+            Self::GdbWrites(_) => Some(Debugger::Gdb),
+            _ => None,
+        }
     }
 
     /// A second argument that it reads.
@@ -148,8 +154,8 @@ impl fmt::Display for Test {
                     .map(|range| format!("{}-{}", range.start(), range.end()));
                 format!("is a port in {}", joined(ranges))
             }
-            Self::GdbCommands(set) => format!("runs only GDB commands of these classes: {set}"),
-            Self::GdbRuns(set) => format!("runs a GDB command of these classes: {set}"),
+            Self::Commands(of, set) => format!("runs only {of} commands of these classes: {set}"),
+            Self::Runs(of, set) => format!("runs {} of these classes: {set}", of.a_command()),
             Self::GdbWrites(ranges) if ranges.is_empty() => "writes to no memory".to_owned(),
             Self::GdbWrites(ranges) => format!("writes only within {}", joined(ranges)),
             Self::PureExpression => "is an expression with no side effects".to_owned(),

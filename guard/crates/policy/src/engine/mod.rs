@@ -130,9 +130,9 @@ pub fn decide(policy: &Policy, request: &Request<'_>) -> Decision {
         {
             return Err(denial_by(action, &call));
         }
-        for path in &entry.commands {
-            let unjudged = |why| Refusal::unjudged(format!("{}/gdb", entry.id), None, why);
-            call.classify(path).map_err(unjudged)?;
+        for (path, debugger) in entry.typed() {
+            let rule = || format!("{}/{}", entry.id, debugger.key());
+            (call.classify(path, debugger)).map_err(|why| Refusal::unjudged(rule(), None, why))?;
         }
     }
     let mut clearance = Clearance::default();
@@ -179,10 +179,7 @@ pub fn grounds(policy: &Policy, request: &Request<'_>) -> Grounds {
             .filter(|rule| matches!(rule.verdict, Verdict::Require | Verdict::DenyIf));
         grounds.rules.extend(refusing.map(|rule| rule.id.clone()));
         // What cannot be classified is in the decision's message.
-        entry
-            .commands
-            .iter()
-            .for_each(|path| drop(call.classify(path)));
+        (entry.typed()).for_each(|(path, debugger)| drop(call.classify(path, debugger)));
     }
     grounds.commands = call.commands().copied().collect();
     grounds
@@ -333,7 +330,7 @@ fn effect_of(entry: &Entry, call: &Call<'_>) -> Result<Option<Effect>, Refusal> 
     Ok(entry.effect.filter(|_| applies))
 }
 
-/// Notes the PIDs, attaches and detaches in the marked arguments and in typed GDB commands.
+/// Notes the PIDs, attaches and detaches in the marked arguments and in typed commands.
 fn note_processes(
     entry: &Entry,
     effect: Option<Effect>,

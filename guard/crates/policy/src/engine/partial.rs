@@ -35,8 +35,8 @@ pub fn decide_partly(
     // One rule that refuses on what is known settles it, since no other can lift a refusal.
     let mut call = Call::new(request.arguments);
     for entry in entries.clone() {
-        for path in entry.commands.iter().filter(|path| is_known(path)) {
-            if call.classify(path).is_err() {
+        for (path, debugger) in entry.typed().filter(|(path, _)| is_known(path)) {
+            if call.classify(path, debugger).is_err() {
                 return Ok(decide(policy, request));
             }
         }

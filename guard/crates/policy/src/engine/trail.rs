@@ -23,7 +23,7 @@ impl<'a> Trail<'a> {
         let asks = |entry: &&Entry| {
             entry.log_bytes > 0
                 || !entry.logged.is_empty()
-                || !entry.commands.is_empty()
+                || entry.typed().next().is_some()
                 || !entry.failure_signs.is_empty()
         };
         Self(entries.filter(asks).collect())
@@ -39,12 +39,12 @@ impl<'a> Trail<'a> {
         (self.0.iter().map(|entry| entry.log_bytes).max()).unwrap_or(0)
     }
 
-    /// The classes of the GDB commands in `arguments`, each once. A text that cannot be read as
+    /// The classes of the typed commands in `arguments`, each once. A text that cannot be read as
     /// commands is [`Class::Unknown`].
     pub fn classes(&self, arguments: &Value) -> Vec<Class> {
         let (mut call, mut classes) = (Call::new(arguments), Vec::new());
-        for path in self.0.iter().flat_map(|entry| &entry.commands) {
-            classes.extend(call.classify(path).err().map(|_| Class::Unknown));
+        for (path, debugger) in self.0.iter().flat_map(|entry| entry.typed()) {
+            classes.extend(call.classify(path, debugger).err().map(|_| Class::Unknown));
         }
         classes.extend(call.commands().map(|command| command.class));
         classes.sort_unstable();

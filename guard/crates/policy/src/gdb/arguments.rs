@@ -22,7 +22,7 @@ pub(super) fn attached_pid(definition: Definition, rest: &str) -> Result<u32, Un
 }
 
 /// Quotes protect nothing here: pwndbg removes them before the shell sees the line.
-pub(super) fn needs_shell(arguments: &str) -> bool {
+pub(crate) fn needs_shell(arguments: &str) -> bool {
     let arguments = arguments.strip_suffix('&').unwrap_or(arguments);
     !arguments
         .chars()

@@ -1,4 +1,4 @@
-//! The kinds of thing that a GDB command can do.
+//! The kinds of thing that a GDB or LLDB command can do.
 
 use std::fmt;
 

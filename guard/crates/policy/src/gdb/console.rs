@@ -7,10 +7,7 @@ use super::arguments::{
 use super::commands::{self, Arguments, Definition};
 use super::expression::{Syntax, effects};
 use super::words::{self, BLANKS, abbreviates, c_string, command_word, first_word};
-use super::{Class, Command, Unjudged, Writes, is_control, location, machine, pwndbg, writes};
-
-pub(super) const MAX_DEPTH: usize = 8;
-pub(super) const MAX_COMMANDS: usize = 4096;
+use super::{Class, Command, MAX_COMMANDS, MAX_DEPTH, Unjudged, Writes, is_control, location, machine, pwndbg, writes};
 
 /// Settings that change only how things are shown.
 const DISPLAY_SETTINGS: [&str; 8] = [

@@ -9,7 +9,7 @@ use super::Class;
 /// GDB copies a string into the program by a call to `malloc`, unless the string is an argument of
 /// a convenience function or an item of a list.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Syntax {
+pub(crate) enum Syntax {
     /// As it stands, so that whatever is between single quotes is a name.
     Whole,
     /// The same, for a list such as that of `printf`.
@@ -19,7 +19,7 @@ pub(super) enum Syntax {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Token<'a> {
+pub(crate) enum Token<'a> {
     /// An identifier, a number, a `$variable` or anything between single quotes.
     Name(&'a str),
     String,
@@ -97,7 +97,7 @@ const TYPE_WORDS: [&str; 26] = [
 ];
 
 /// What evaluating `text` may do besides reading, each class once.
-pub(super) fn effects(text: &str, syntax: Syntax) -> Vec<Class> {
+pub(crate) fn effects(text: &str, syntax: Syntax) -> Vec<Class> {
     let Some(tokens) = tokens(text, syntax) else {
         return vec![Class::Unknown];
     };
@@ -232,7 +232,7 @@ fn ends_in_type(tokens: &[Token], opener: &str) -> bool {
 }
 
 /// `None` for text that some language may read in another way than this does.
-pub(super) fn tokens(mut text: &str, syntax: Syntax) -> Option<Vec<Token<'_>>> {
+pub(crate) fn tokens(mut text: &str, syntax: Syntax) -> Option<Vec<Token<'_>>> {
     let is_name = |c: char| c.is_alphanumeric() || matches!(c, '_' | '$');
     let mut tokens = Vec::new();
     loop {

@@ -3,24 +3,26 @@
 //! It works by allow-list: a command gets a harmless class only if its name and
 //! its arguments are both understood, and the rest is [`Class::Unknown`].
 
-mod arguments;
+pub(crate) mod arguments;
 mod class;
 mod commands;
 mod console;
-mod expression;
+pub(crate) mod expression;
 mod location;
 mod machine;
 mod pwndbg;
 #[cfg(test)]
 mod tests;
-mod words;
+pub(crate) mod words;
 mod writes;
 
 pub use class::Class;
 pub use writes::Writes;
 
 /// The longest text that is read, in bytes. Reading takes some tens of times as much memory.
-const MAX_LENGTH: usize = 1 << 20;
+pub(crate) const MAX_LENGTH: usize = 1 << 20;
+pub(crate) const MAX_DEPTH: usize = 8;
+pub(crate) const MAX_COMMANDS: usize = 4096;
 
 /// One effect of one command. A command with several effects is reported once for each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -39,6 +41,24 @@ pub struct Command {
 }
 
 impl Command {
+    /// A command of which only the class is known, so it may also change what others see.
+    pub(crate) fn of(name: &'static str, class: Class) -> Self {
+        Self {
+            name,
+            class,
+            pid: None,
+            writes: Writes::of(class),
+            selects: true,
+        }
+    }
+
+    pub(crate) fn attach(name: &'static str, pid: u32) -> Self {
+        Self {
+            pid: Some(pid),
+            ..Self::of(name, Class::Attach)
+        }
+    }
+
     /// Completes the sentence "The command …", with the bytes that it writes where they are known.
     pub fn meaning(&self) -> String {
         let place = self.writes.range().map(|range| format!(" at {range}"));
@@ -60,17 +80,21 @@ pub enum Unjudged {
     ControlCharacter,
     #[error("a line ends in a backslash, which joins it to the next; write it as one line")]
     Continuation,
-    #[error("its commands are nested more than {} deep", console::MAX_DEPTH)]
+    #[error("its commands are nested more than {} deep", MAX_DEPTH)]
     TooDeep,
     #[error(
         "it holds more than {} commands; send fewer at a time",
-        console::MAX_COMMANDS
+        MAX_COMMANDS
     )]
     TooMany,
     #[error("it attaches to something other than a plain PID; give the PID as a number")]
     NoPid,
     #[error("it holds a double quote or a backslash, which a server may pass on unescaped")]
     Quoting,
+    #[error("it is empty or starts with `!`, which repeats an earlier command; write that out")]
+    Repeat,
+    #[error("the command's name holds a quote, a backtick or a backslash; write it plainly")]
+    QuotedName,
     #[error("it {}", .0.meaning())]
     Impure(Class),
 }
@@ -103,6 +127,6 @@ pub fn expression_is_pure(text: &str) -> Result<(), Unjudged> {
     }
 }
 
-fn is_control(character: char) -> bool {
+pub(crate) fn is_control(character: char) -> bool {
     character.is_control() && character != '\t'
 }

@@ -1,6 +1,6 @@
 //! The ways in which GDB cuts a line into pieces.
 
-pub(super) const BLANKS: [char; 2] = [' ', '\t'];
+pub(crate) const BLANKS: [char; 2] = [' ', '\t'];
 
 /// The command's name at the start of `line`, and the rest.
 pub(super) fn command_word(line: &str) -> (&str, &str) {
@@ -16,19 +16,19 @@ pub(super) fn command_word(line: &str) -> (&str, &str) {
 }
 
 /// The text up to the first blank, and the rest.
-pub(super) fn first_word(text: &str) -> (&str, &str) {
+pub(crate) fn first_word(text: &str) -> (&str, &str) {
     let (word, rest) = text.split_once(BLANKS).unwrap_or((text, ""));
     (word, rest.trim_start_matches(BLANKS))
 }
 
-pub(super) fn abbreviates(word: &str, name: &str) -> bool {
+pub(crate) fn abbreviates(word: &str, name: &str) -> bool {
     !word.is_empty() && name.starts_with(word)
 }
 
 /// Words with their quotes removed, as console commands read them.
 ///
 /// `None` for an open quote, and for the backslashes that GDB's releases read differently.
-pub(super) fn unquoted(text: &str) -> Option<Vec<String>> {
+pub(crate) fn unquoted(text: &str) -> Option<Vec<String>> {
     let mut words = Vec::new();
     let mut word: Option<String> = None;
     let mut quote = None;
@@ -72,7 +72,7 @@ pub(super) fn c_string(text: &str) -> Option<(String, &str)> {
 }
 
 /// A PID as `strtoul` reads it in base 0: decimal, `0x` hexadecimal or `0` octal.
-pub(super) fn pid(text: &str) -> Option<u32> {
+pub(crate) fn pid(text: &str) -> Option<u32> {
     let text = text.strip_prefix('+').unwrap_or(text);
     let (digits, radix) = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
         Some(digits) => (digits, 16),

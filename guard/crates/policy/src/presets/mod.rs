@@ -16,6 +16,8 @@ macro_rules! presets {
 presets! {
     "gdb-mcp",
     "gdb-mcp-readonly",
+    "lldb-mcp",
+    "lldb-mcp-readonly",
     "mcp-debugger",
     "mcp-debugger-readonly",
     "pwno",

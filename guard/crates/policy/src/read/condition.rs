@@ -6,7 +6,7 @@ use super::Reader;
 use super::keys::{self, OPERATORS};
 use super::values::Fields;
 use crate::condition::{
-    ArgumentPath, CommandSet, Comparison, Condition, Folder, HostPattern, Literal, Measure, Number,
+    ArgumentPath, CommandSet, Comparison, Condition, Debugger, Folder, HostPattern, Literal, Measure, Number,
     PatternError, Size, Test,
 };
 use crate::diagnostic::{Finding, Span};
@@ -149,8 +149,10 @@ impl Reader {
                 port_range,
                 "a port, or a range such as 9000-9100",
             )?),
-            "gdb_commands" => Test::GdbCommands(self.command_set(value)?),
-            "gdb_runs" => Test::GdbRuns(self.command_set(value)?),
+            "gdb_commands" => Test::Commands(Debugger::Gdb, self.command_set(value)?),
+            "gdb_runs" => Test::Runs(Debugger::Gdb, self.command_set(value)?),
+"lldb_commands" => Test::Commands(Debugger::Lldb, self.command_set(value)?),
+"lldb_runs" => Test::Runs(Debugger::Lldb, self.command_set(value)?),
             "gdb_writes" => Test::GdbWrites(self.each(value, |item| self.address_range(item))?),
             "gdb_expression" => self
                 .choice(value, &["pure"])

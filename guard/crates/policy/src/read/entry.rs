@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Reader;
 use super::keys;
 use super::values::Fields;
-use crate::condition::{ArgumentPath, Condition, Test};
+use crate::condition::{ArgumentPath, Condition, Debugger, Test};
 use crate::diagnostic::Finding;
 use crate::document::{Member, Node};
 use crate::entry::{Action, Entry, FailureSign, Rule, Verdict};
@@ -54,7 +54,8 @@ impl Reader {
         if let Some(rules) = fields.get("rules").filter(|node| !node.is_null()) {
             self.intercept_rules(rules, id, entry);
         }
-        entry.commands = command_paths(entry);
+        entry.commands = command_paths(entry, Debugger::Gdb);
+        entry.lldb_commands = command_paths(entry, Debugger::Lldb);
     }
 
     fn action(&self, fields: &Fields<'_>, entry: &mut Entry) {
@@ -276,13 +277,13 @@ impl Reader {
     }
 }
 
-fn command_paths(entry: &Entry) -> Vec<ArgumentPath> {
+fn command_paths(entry: &Entry, debugger: Debugger) -> Vec<ArgumentPath> {
     let mut paths = Vec::new();
     let rules = entry.rules.iter().map(|rule| &rule.condition);
     let limits = entry.limits.iter().filter_map(|limit| limit.when.as_ref());
     for condition in rules.chain(limits).chain(&entry.effect_when) {
         condition.each_test(&mut |path, test: &Test| {
-            if test.reads_commands() && !paths.contains(path) {
+            if test.debugger() == Some(debugger) && !paths.contains(path) {
                 paths.push(path.clone());
             }
         });

@@ -236,6 +236,8 @@ pub const OPERATORS: &[Key] = &[
     ("gdb_runs", CLASSES, "Some GDB command in it has one of these classes."),
     ("gdb_writes", RANGES, "Every byte that its GDB commands write is in these ranges."),
     ("gdb_expression", Word(|| vec!["pure"]), "Is a GDB expression with no side effects."),
+    ("lldb_commands", CLASSES, "Everything that this LLDB command does has one of these classes."),
+    ("lldb_runs", CLASSES, "Something that this LLDB command does has one of these classes."),
 ];
 
 /// An argument also takes every one of [`OPERATORS`].
@@ -269,7 +271,7 @@ pub const LIMIT: Object = Object { name: "limit", required: &[], keys: &[
     WINDOW, SCOPE, INCREMENT, INCREMENT_FROM, ON_DENY, REASON,
     ("concurrent", MOST, "The most calls in flight, in place of max and window."),
     ("measure", Word(|| spellings(MEASURES)), "How increment_from becomes an amount."),
-    ("per_command", CLASSES, "Costs one for each GDB command of these classes."),
+    ("per_command", CLASSES, "Costs one for each GDB or LLDB command of these classes."),
     ("when", CONDITIONS, "Charges only calls for which these hold."),
     ("refund", Word(|| spellings(REFUNDS)), "Which failures give the charge back. The default is rpc_error."),
 ] };

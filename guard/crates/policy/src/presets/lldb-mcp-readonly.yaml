@@ -1,0 +1,13 @@
+# lldb-mcp for looking only: open a program or a core file, or attach to a process, read, and let go.
+#
+# A process is paused while it is attached. Nothing here changes its data or calls its functions.
+version: "1"
+description: LLDB's lldb-mcp for reading files and processes
+extends: lldb-mcp
+
+tools:
+  # Each client has an LLDB of its own, and cannot start a program in it. So an attach or a detach
+  # ends nothing.
+  command:
+    arguments:
+      command: {lldb_commands: [inspect, load, attach, detach]}
