@@ -11,7 +11,12 @@ use crate::shell::{Run, cargo, workspace};
 use crate::{ebpf, fuzz, tools};
 
 /// Shell scripts whose names have no ending.
-const SCRIPTS: [&str; 4] = [".ci/run", "guard/*.sh", "xtask/guest/init", "packaging/debian/p*"];
+const SCRIPTS: [&str; 4] = [
+    ".ci/run",
+    "guard/*.sh",
+    "xtask/guest/init",
+    "packaging/debian/p*",
+];
 
 pub fn everything() -> Result<()> {
     cargo().args(["fmt", "--all", "--check"]).run()?;

@@ -43,7 +43,13 @@ fn a_program_is_debugged_in_a_sandbox_by_root_and_by_a_plain_user() {
         let (lab, mut copy) = (&user.lab, Command::new("cp"));
         copy.arg("-R").arg(installation().join("bin"));
         assert!(copy.arg(lab.path("llvm")).status().unwrap().success());
-        assert!(user.command("mkdir").arg("work").status().unwrap().success());
+        assert!(
+            user.command("mkdir")
+                .arg("work")
+                .status()
+                .unwrap()
+                .success()
+        );
         std::fs::rename(subject(lab), lab.path("work/subject")).unwrap();
         lab.write("secret", "closed to it");
 
@@ -58,7 +64,7 @@ fn a_program_is_debugged_in_a_sandbox_by_root_and_by_a_plain_user() {
         }
         wait_until_stopped(&mut session, "f(argument=5)");
         assert!(run(&mut session, "p x = 41 + 1").contains("42"));
-        run(&mut session, "shell echo ran > mark");
+        run(&mut session, "shell touch mark");
         assert!(lab.path("work/mark").exists());
         assert!(!run(&mut session, "shell cat ../secret").contains("closed to it"));
         let control = user.command("cat").arg("secret").output().unwrap();
@@ -110,7 +116,8 @@ fn attaches_are_checked_and_capped() {
     let by_name = session.refused("command", &typed("attach subject"));
     assert!(by_name.contains("plain PID"), "{by_name}");
 
-    run(&mut session, "shell ./subject wait >/dev/null 2>&1 & echo $! > pid");
+    lab.write("start", "./subject wait >/dev/null 2>&1 & echo $! > pid");
+    run(&mut session, "shell sh start");
     let pid = std::fs::read_to_string(lab.path("pid")).unwrap();
     let attach = format!("attach {}", pid.trim());
     let attached = run(&mut session, &attach);
@@ -161,7 +168,10 @@ fn an_lldb_that_waits_outside_the_domain_is_not_reached() {
     outside.set_nonblocking(true).unwrap();
     std::fs::create_dir(lab.path(".lldb")).unwrap();
     let uri = format!("unix-connect://{}", lab.path("outside").display());
-    lab.write(".lldb/lldb-mcp-1.json", json!({"connection_uri": uri}).to_string());
+    lab.write(
+        ".lldb/lldb-mcp-1.json",
+        json!({"connection_uri": uri}).to_string(),
+    );
 
     let mut session = open(&lab, "lldb-mcp", "landlock");
     assert!(run(&mut session, "version").contains("lldb version 22"));

@@ -37,7 +37,9 @@ fn lldb_of(server: &[OsString]) -> Option<PathBuf> {
     let version = name.strip_prefix("lldb-mcp")?;
     let mut magic = [0; 4];
     File::open(&program).ok()?.read_exact(&mut magic).ok()?;
-    let is_version = version.chars().all(|c| c.is_ascii_digit() || "-.".contains(c));
+    let is_version = version
+        .chars()
+        .all(|c| c.is_ascii_digit() || "-.".contains(c));
     let beside = || program.with_file_name(format!("lldb{version}"));
     (is_version && magic == *b"\x7fELF")
         .then(|| std::env::var_os("LLDB_EXE_PATH").map_or_else(beside, PathBuf::from))

@@ -123,7 +123,10 @@ Unjudged(format!("is not {wanted} that can be judged: {why}"))
     }
 
     fn commands_in(&self, value: &Value, debugger: Debugger) -> Option<&[gdb::Command]> {
-        Some(self.classified.get(&(std::ptr::from_ref(value), debugger))?)
+        Some(
+            self.classified
+                .get(&(std::ptr::from_ref(value), debugger))?,
+        )
     }
 }
 
@@ -183,7 +186,7 @@ impl Condition {
             // A path that cannot be walked has refused the call before this.
             drop(path.each(call.arguments, |value| {
                 let commands = test.debugger().and_then(|of| call.commands_in(value, of));
-let mut commands = commands.into_iter().flatten();
+                let mut commands = commands.into_iter().flatten();
                 found = found.or(commands.find(offends).copied());
                 Ok(())
             }));

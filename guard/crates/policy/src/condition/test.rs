@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::literal::joined;
 use super::{
-    ArgumentPath, Call, CommandSet, Debugger, Folder, HostPattern, Judgement, Literal, Measure, Number,
-    Pattern, Size, Unjudged, any, folder, host, range, text,
+    ArgumentPath, Call, CommandSet, Debugger, Folder, HostPattern, Judgement, Literal, Measure,
+    Number, Pattern, Size, Unjudged, any, folder, host, range, text,
 };
 use crate::gdb;
 use guard_types::address::AddressRange;

@@ -7,7 +7,10 @@ use super::arguments::{
 use super::commands::{self, Arguments, Definition};
 use super::expression::{Syntax, effects};
 use super::words::{self, BLANKS, abbreviates, c_string, command_word, first_word};
-use super::{Class, Command, MAX_COMMANDS, MAX_DEPTH, Unjudged, Writes, is_control, location, machine, pwndbg, writes};
+use super::{
+    Class, Command, MAX_COMMANDS, MAX_DEPTH, Unjudged, Writes, is_control, location, machine,
+    pwndbg, writes,
+};
 
 /// Settings that change only how things are shown.
 const DISPLAY_SETTINGS: [&str; 8] = [

@@ -82,10 +82,7 @@ pub enum Unjudged {
     Continuation,
     #[error("its commands are nested more than {} deep", MAX_DEPTH)]
     TooDeep,
-    #[error(
-        "it holds more than {} commands; send fewer at a time",
-        MAX_COMMANDS
-    )]
+    #[error("it holds more than {} commands; send fewer at a time", MAX_COMMANDS)]
     TooMany,
     #[error("it attaches to something other than a plain PID; give the PID as a number")]
     NoPid,

@@ -104,7 +104,9 @@ impl Reader {
         let padded = format!(" {text} ");
         let outside: Vec<_> = padded.split('`').step_by(2).collect();
         let is_apart = |piece: &&str| piece.starts_with(BLANKS) && piece.ends_with(BLANKS);
-        if pieces.len() % 2 == 0 || text.contains(['"', '\'', '\\']) || !outside.iter().all(is_apart)
+        if pieces.len() % 2 == 0
+            || text.contains(['"', '\'', '\\'])
+            || !outside.iter().all(is_apart)
         {
             self.classes.extend(unread(after_first));
             return text.to_owned();

@@ -88,7 +88,8 @@ pub(super) fn parse<'a>(flags: &[Flag], words: &'a [String]) -> Option<Parsed<'a
 fn options_in<'a>(flags: &[Flag], text: &'a str) -> Option<Vec<(Flag, Option<&'a str>)>> {
     let short = |letter| flags.iter().find(|flag| flag.short == Some(letter));
     let long = text.strip_prefix('-').unwrap_or(text);
-    let (name, value) = (long.split_once('=')).map_or((long, None), |(it, value)| (it, Some(value)));
+    let (name, value) =
+        (long.split_once('=')).map_or((long, None), |(it, value)| (it, Some(value)));
     let longer = flags.iter().filter(|flag| abbreviates(name, flag.long));
     let is_one_short = text.len() == 1 && text.chars().all(|letter| short(letter).is_some());
     if text.starts_with('-') || (!is_one_short && longer.clone().next().is_some()) {

@@ -18,7 +18,10 @@ fn every_row_of_the_table_is_read() {
     for row in rows.filter(|row| !row.is_empty()) {
         match row.split_once(" = ") {
             Some(("image" | "re", _)) => {}
-            Some((alias, _)) => assert_ne!(classify(&format!("{alias} 1")).unwrap()[0].name, "(unknown)"),
+            Some((alias, _)) => assert_ne!(
+                classify(&format!("{alias} 1")).unwrap()[0].name,
+                "(unknown)"
+            ),
             None => assert!(definition(row).is_some(), "{row}"),
         }
     }
@@ -127,7 +130,11 @@ fn an_attach_gives_its_pid_or_is_refused() {
         "platform process attach -pid '64'",
         "target stop-hook add -o 'attach 64'",
     ] {
-        let pids: Vec<_> = classify(text).unwrap().iter().filter_map(|it| it.pid).collect();
+        let pids: Vec<_> = classify(text)
+            .unwrap()
+            .iter()
+            .filter_map(|it| it.pid)
+            .collect();
         assert_eq!(pids, [64], "{text}");
     }
     for text in [
@@ -153,7 +160,10 @@ fn a_text_that_could_hide_its_command_is_refused() {
         ("'attach' 64", Unjudged::QuotedName),
         ("process at\"tach\" -p 64", Unjudged::QuotedName),
         ("bt\nshell id", Unjudged::ControlCharacter),
-        (&format!("b -n f{}", " -C bt".repeat(5000)), Unjudged::TooMany),
+        (
+            &format!("b -n f{}", " -C bt".repeat(5000)),
+            Unjudged::TooMany,
+        ),
         (&"p".repeat(MAX_LENGTH + 1), Unjudged::TooLong),
     ] {
         assert_eq!(classify(text), Err(why), "{text:.40}");

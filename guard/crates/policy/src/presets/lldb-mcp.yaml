@@ -8,7 +8,8 @@ default: deny
 journal: true
 
 sandbox_needs:
-  programs: [$LLDB_EXE_PATH]
+  # LLDB's built-in Python takes its library from the python3 on PATH.
+  programs: [$LLDB_EXE_PATH, python3]
 
 counters:
   attach: {max: 10, window: minute, refund: never}

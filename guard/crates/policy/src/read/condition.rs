@@ -6,8 +6,8 @@ use super::Reader;
 use super::keys::{self, OPERATORS};
 use super::values::Fields;
 use crate::condition::{
-    ArgumentPath, CommandSet, Comparison, Condition, Debugger, Folder, HostPattern, Literal, Measure, Number,
-    PatternError, Size, Test,
+    ArgumentPath, CommandSet, Comparison, Condition, Debugger, Folder, HostPattern, Literal,
+    Measure, Number, PatternError, Size, Test,
 };
 use crate::diagnostic::{Finding, Span};
 use crate::document::{Content, Node};
@@ -151,8 +151,8 @@ impl Reader {
             )?),
             "gdb_commands" => Test::Commands(Debugger::Gdb, self.command_set(value)?),
             "gdb_runs" => Test::Runs(Debugger::Gdb, self.command_set(value)?),
-"lldb_commands" => Test::Commands(Debugger::Lldb, self.command_set(value)?),
-"lldb_runs" => Test::Runs(Debugger::Lldb, self.command_set(value)?),
+            "lldb_commands" => Test::Commands(Debugger::Lldb, self.command_set(value)?),
+            "lldb_runs" => Test::Runs(Debugger::Lldb, self.command_set(value)?),
             "gdb_writes" => Test::GdbWrites(self.each(value, |item| self.address_range(item))?),
             "gdb_expression" => self
                 .choice(value, &["pure"])

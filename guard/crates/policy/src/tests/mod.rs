@@ -16,6 +16,7 @@ const APPROVAL_KEYS: &str =
     include_str!("../../../../../tests/fixtures/formats/policy-v1-approvals.yaml");
 const WRITE_KEYS: &str =
     include_str!("../../../../../tests/fixtures/formats/policy-v1-writes.yaml");
+const LLDB_KEYS: &str = include_str!("../../../../../tests/fixtures/formats/policy-v1-lldb.yaml");
 const PATCH_KEYS: &str =
     include_str!("../../../../../tests/fixtures/formats/policy-v1-patches.yaml");
 

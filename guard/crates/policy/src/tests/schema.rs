@@ -58,6 +58,8 @@ fn it_accepts_what_the_reader_does() {
 #[test]
 fn both_accept_the_keys_for_writes_and_the_trail() {
     let validator = jsonschema::validator_for(&schema()).unwrap();
+    assert!(validator.is_valid(&as_json(super::LLDB_KEYS)));
+    assert_eq!(loaded(super::LLDB_KEYS).warnings().count(), 0);
     assert!(validator.is_valid(&as_json(WRITE_KEYS)));
     assert_eq!(loaded(WRITE_KEYS).warnings().count(), 0);
 }
@@ -101,6 +103,7 @@ fn the_fixture_and_the_manual_have_every_key() {
         LATER_KEYS,
         SANDBOX_KEYS,
         APPROVAL_KEYS,
+        super::LLDB_KEYS,
         WRITE_KEYS,
         super::PATCH_KEYS,
     ]
