@@ -78,7 +78,11 @@ fn every_abbreviation_resolves_as_lldb_resolves_it() {
     }
     assert!(wrong.is_empty(), "{wrong:#?}");
     assert!(resolved > 2000, "{resolved}");
-    for line in names.keys().map(|full| format!("{full} 1")) {
+    // These two are aliases of a group of commands.
+    let commands = names
+        .keys()
+        .filter(|it| !matches!(it.as_str(), "image" | "re"));
+    for line in commands.map(|full| format!("{full} 1")) {
         assert_ne!(name(&line), Ok("(unknown)"), "{line}");
     }
 }
