@@ -250,7 +250,7 @@ fn add_test(editor: &mut Editor, tool: &str, form: &Form) -> Result<()> {
         "eq" | "neq" => typed(text),
         "in" | "not_in" => items().map(typed).collect(),
         "in_range" | "gdb_writes" => items().map(range).collect(),
-        "under" | "host_in" | "gdb_commands" | "pid" => items().collect(),
+        "under" | "host_in" | "gdb_commands" | "lldb_commands" | "pid" => items().collect(),
         "regex" | "not_regex" => form.get("value").into(),
         "gdb_expression" => "pure".into(),
         _ => literal(text),

@@ -9,6 +9,8 @@ mod gdb_writes;
 mod growth;
 mod learn;
 #[cfg(feature = "tools")]
+mod lldb_mcp;
+#[cfg(feature = "tools")]
 mod mcp_debugger;
 #[cfg(feature = "tools")]
 mod mcp_gdb;
@@ -20,6 +22,8 @@ mod pwndbg_mcp;
 mod pwno;
 #[cfg(feature = "tools")]
 mod real_gdb;
+#[cfg(feature = "tools")]
+mod real_lldb;
 mod scan;
 mod sessions;
 mod setup;

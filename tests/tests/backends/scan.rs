@@ -325,3 +325,13 @@ fn each_printed_preset_is_a_clean_policy_file() {
     }
     assert!(run(&lab, &["presets", "pwmo"]).stderr.contains("pwno"));
 }
+
+#[test]
+fn classify_reads_lldbs_commands_on_request() {
+    let class = |flags: &[&str]| {
+        let line = [&["classify"], flags, &["mem w 0x10 1"]].concat();
+        json(&Lab::default(), &line)[0]["commands"][0]["class"].take()
+    };
+    assert_eq!(class(&["--lldb"]), "write");
+    assert_ne!(class(&[]), "write");
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::condition::{ArgumentPath, Condition, Literal};
+use crate::condition::{ArgumentPath, Condition, Debugger, Literal};
 use crate::diagnostic::Span;
 use crate::limit::{CountRule, Limit};
 use guard_types::sandbox::Destination;
@@ -26,6 +26,8 @@ pub struct Entry {
     pub pids: Vec<(ArgumentPath, Rights)>,
     /// The arguments that are GDB commands.
     pub commands: Vec<ArgumentPath>,
+    /// The arguments that are LLDB commands.
+    pub lldb_commands: Vec<ArgumentPath>,
     pub effect: Option<Effect>,
     /// The calls that have the effect, if not all do.
     pub(super) effect_when: Option<Condition>,
@@ -64,6 +66,12 @@ impl Entry {
     pub(super) fn always_refuses(&self) -> bool {
         let mut rules = self.action.iter().chain(&self.rules);
         rules.any(|rule| rule.verdict == Verdict::DenyIf && rule.condition.is_always())
+    }
+
+    /// The arguments that are commands, each with the debugger that reads it.
+    pub fn typed(&self) -> impl Iterator<Item = (&ArgumentPath, Debugger)> {
+        let gdb = self.commands.iter().map(|path| (path, Debugger::Gdb));
+        gdb.chain(self.lldb_commands.iter().map(|path| (path, Debugger::Lldb)))
     }
 }
 
@@ -123,7 +131,7 @@ pub enum Risk {
 pub enum SessionAccess {
     /// Only one that the caller's grant opened.
     Own,
-    /// Anyone's, unless a GDB command in the call changes it.
+    /// Anyone's, unless a typed command in the call may change it.
     Shared,
     /// Anyone's. It lifts a preset's mark.
     Any,

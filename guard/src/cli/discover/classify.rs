@@ -1,11 +1,11 @@
-//! `guard classify`: how the GDB rule reads a command.
+//! `guard classify`: how the GDB rule or the LLDB rule reads a command.
 
 use std::process::ExitCode;
 
 use serde::Serialize;
 
 use crate::cli::{print, print_json};
-use guard_policy::gdb;
+use guard_policy::{Debugger, gdb};
 use guard_types::text::printable;
 
 #[derive(clap::Args)]
@@ -13,10 +13,13 @@ pub(in crate::cli) struct Arguments {
     /// Check expressions for side effects, as `gdb_expression: pure` does
     #[arg(long)]
     expression: bool,
+    /// Read LLDB's commands instead of GDB's
+    #[arg(long, conflicts_with = "expression")]
+    lldb: bool,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
-    /// GDB input; each argument is read on its own
+    /// The debugger's input; each argument is read on its own
     #[arg(required = true, allow_hyphen_values = true, value_name = "TEXT")]
     texts: Vec<String>,
 }
@@ -25,13 +28,13 @@ pub(in crate::cli) struct Arguments {
 struct Reading<'a> {
     text: &'a str,
     commands: Vec<gdb::Command>,
-    /// Why a GDB rule refuses the text, whichever classes it allows.
+    /// Why the rule refuses the text, whichever classes it allows.
     refused: Option<String>,
 }
 
 pub(super) fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let texts = arguments.texts.iter();
-    let readings: Vec<_> = texts.map(|text| read(text, arguments.expression)).collect();
+    let readings: Vec<_> = texts.map(|text| read(text, arguments)).collect();
     if arguments.json {
         print_json(&readings)?;
     } else {
@@ -41,9 +44,11 @@ pub(super) fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     Ok(crate::cli::verdict(!refused))
 }
 
-fn read(text: &str, is_expression: bool) -> Reading<'_> {
-    let verdict = if is_expression {
+fn read<'a>(text: &'a str, arguments: &Arguments) -> Reading<'a> {
+    let verdict = if arguments.expression {
         gdb::expression_is_pure(text).map(|()| Vec::new())
+    } else if arguments.lldb {
+        Debugger::Lldb.classify(text)
     } else {
         gdb::classify(text)
     };

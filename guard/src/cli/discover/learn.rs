@@ -294,7 +294,7 @@ impl Use {
                 (path, format!("pid: [{}]", rights.join(", ")))
             });
             let commands =
-                (entry.commands.iter()).map(|path| (path, "gdb_commands: any".to_owned()));
+                (entry.typed()).map(|(path, of)| (path, format!("{}_commands: any", of.key())));
             for (path, mark) in pids.chain(commands) {
                 if path
                     .argument()

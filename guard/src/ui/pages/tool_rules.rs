@@ -23,7 +23,7 @@ const SCOPES: [(&str, &str); 5] = [
 
 /// An operator, its label, an example of its value, and the schema's types that it suits.
 #[rustfmt::skip]
-const TESTS: [(&str, &str, &str, &str); 17] = [
+const TESTS: [(&str, &str, &str, &str); 18] = [
     ("lte", "is at most", "4096", "integer number"),
     ("gte", "is at least", "1", "integer number"),
     ("in", "is one of", "one, another", "integer number string"),
@@ -37,6 +37,7 @@ const TESTS: [(&str, &str, &str, &str); 17] = [
     ("host_in", "is a host among", "loopback, *.example.org", "string"),
     ("in_range", "is an address in", "0x400000+0x1000", "integer string"),
     ("gdb_commands", "has only GDB commands that", "inspect, step", "string"),
+    ("lldb_commands", "has only LLDB commands that", "inspect, step", "string"),
     ("gdb_writes", "has GDB write only within", "0x404000+0x1000", "string"),
     ("gdb_expression", "is a GDB expression with no effect", "", "string"),
     ("pid", "is a PID, used with the rights", "read, control", "integer string"),

@@ -18,6 +18,8 @@ presets! {
     "frida-mcp-readonly",
     "gdb-mcp",
     "gdb-mcp-readonly",
+    "lldb-mcp",
+    "lldb-mcp-readonly",
     "mcp-debugger",
     "mcp-debugger-readonly",
     "mcp-gdb",
