@@ -20,6 +20,7 @@ use std::sync::Arc;
 use crate::counter_store::Change;
 use crate::database::{is_at, report_loss};
 use crate::error::Error;
+use crate::tallies::Tallies;
 use guard_policy::limits::{Amount, Now, Tally};
 
 const RECORD: usize = 32;
@@ -50,7 +51,7 @@ pub struct Journal {
     position: usize,
     /// Each key's index in `tallies`.
     numbers: HashMap<Arc<str>, u16>,
-    tallies: Vec<Tally>,
+    tallies: Tallies,
     /// Kept between updates, to spare allocations.
     scratch: (Vec<u16>, Vec<Tally>, Vec<u8>),
 }
@@ -95,7 +96,7 @@ impl Journal {
             path: path.to_owned(),
             position: 1,
             numbers: HashMap::new(),
-            tallies: Vec::new(),
+            tallies: Tallies::default(),
             scratch: Default::default(),
         }))
     }
@@ -158,10 +159,9 @@ impl Journal {
             match decode(record, &self.path)? {
                 Some((_, SEAL, _)) => return Ok(false),
                 Some((position, number, edit)) if usize::from(position) == self.position => {
-                    let Some(tally) = self.tallies.get_mut(usize::from(number)) else {
+                    if !self.tallies.replay(number.into(), edit) {
                         return Ok(false);
-                    };
-                    tally.replay(edit);
+                    }
                 }
                 _ => {}
             }
@@ -173,8 +173,8 @@ impl Journal {
         }
     }
 
-    /// Ends the journal for every guard. Returns its final tallies, by number.
-    pub fn seal(mut self) -> Result<Vec<Tally>, Error> {
+    /// Ends the journal for every guard. Returns its final tallies.
+    pub fn seal(mut self) -> Result<Tallies, Error> {
         let length = self.file.seek(SeekFrom::End(0));
         if length.is_ok_and(|length| (length as usize) < self.position * RECORD) {
             discard(&self.path);
@@ -196,7 +196,7 @@ impl Journal {
     ) -> Result<bool, Error> {
         let (numbers, tallies, bytes) = &mut self.scratch;
         numbers.extend(keys.iter().filter_map(|key| self.numbers.get(key)));
-        let taken = |number: &u16| std::mem::take(&mut self.tallies[usize::from(*number)]);
+        let taken = |number: &u16| self.tallies.take(usize::from(*number));
         tallies.extend(numbers.iter().map(taken));
         change(now, tallies);
         bytes.clear();
@@ -213,8 +213,9 @@ impl Journal {
                 Ok(true) => tally.commit(),
                 _ => tally.roll_back(),
             }
-            self.tallies[usize::from(number)] = tally;
+            self.tallies.put_back(number.into(), tally);
         }
+        self.tallies.trim();
         if matches!(won, Ok(true)) {
             self.position = end / RECORD;
         }

@@ -13,6 +13,7 @@ mod journal;
 mod pins;
 mod redis;
 mod sqlite;
+mod tallies;
 #[cfg(test)]
 mod tests;
 mod worker;

@@ -12,8 +12,9 @@ use crate::counter_store::{Change, CounterStore, Write, decode, encode, revise};
 use crate::database::{Database, Fault};
 use crate::error::Error;
 use crate::journal::{Journal, discard};
+use crate::tallies::Tallies;
 use guard_os::state::StateDir;
-use guard_policy::limits::{Now, Tally};
+use guard_policy::limits::Now;
 
 pub const FILE: &str = "counters.db";
 pub const JOURNAL: &str = "counters.journal";
@@ -248,9 +249,10 @@ impl Tables {
             self.fold(transaction, None)?;
             return Ok(false);
         };
-        for (key, tally) in self.journaled(transaction, journal.counters())? {
-            journal.add(key.strip_prefix(&self.prefix), tally);
-        }
+        each_journaled(transaction, journal.counters(), |key, value| {
+            journal.add(key.strip_prefix(&self.prefix), decode(&self.name, value)?);
+            Ok(())
+        })?;
         if fold || !journal.is_in_place() || !journal.catch_up(usize::MAX)? {
             self.fold(transaction, Some(journal))?;
             return Ok(false);
@@ -259,30 +261,16 @@ impl Tables {
         Ok(true)
     }
 
-    /// The journal's counters from the number `first` on, as they were when they moved there.
-    fn journaled(
-        &self,
-        transaction: &Transaction<'_>,
-        first: usize,
-    ) -> Result<Vec<(String, Tally)>, Fault> {
-        let mut select = transaction.prepare_cached(
-            "SELECT key, CAST(value AS BLOB) FROM journaled WHERE number >= ? ORDER BY number",
-        )?;
-        let rows = select.query_and_then([first as i64], |row| {
-            let value: Option<Vec<u8>> = row.get(1)?;
-            Ok((row.get(0)?, decode(&self.name, value.as_deref())?))
-        })?;
-        rows.collect()
-    }
-
     /// Moves every counter back to its row. Without the journal, it goes back as it came.
     fn fold(&self, transaction: &Transaction<'_>, journal: Option<Journal>) -> Result<(), Fault> {
-        let mut latest = journal.map_or(Ok(Vec::new()), Journal::seal)?.into_iter();
-        for (key, original) in self.journaled(transaction, 0)? {
-            let mut tally = latest.next().unwrap_or(original);
+        let latest = journal.map_or(Ok(Tallies::default()), Journal::seal)?;
+        let mut latest = latest.unpack();
+        each_journaled(transaction, 0, |key, original| {
+            let mut tally = (latest.next()).map_or_else(|| decode(&self.name, original), Ok)?;
             tally.expire(now(&self.clock, self.began).steady);
-            write_row(transaction, &key, encode(&self.name, tally)?)?;
-        }
+            write_row(transaction, key, encode(&self.name, tally)?)?;
+            Ok(())
+        })?;
         Ok(transaction.execute_batch("DELETE FROM journal; DELETE FROM journaled")?)
     }
 
@@ -342,6 +330,24 @@ impl Tables {
         }
         Ok(())
     }
+}
+
+/// Visits the journal's counters from the number `first` on, each with its key and the value that
+/// it had when it moved there. Only one is in memory at a time.
+fn each_journaled(
+    transaction: &Transaction<'_>,
+    first: usize,
+    mut visit: impl FnMut(&str, Option<&[u8]>) -> Result<(), Fault>,
+) -> Result<(), Fault> {
+    let mut select = transaction.prepare_cached(
+        "SELECT key, CAST(value AS BLOB) FROM journaled WHERE number >= ? ORDER BY number",
+    )?;
+    let mut rows = select.query([first as i64])?;
+    while let Some(row) = rows.next()? {
+        let (key, value): (String, Option<Vec<u8>>) = (row.get(0)?, row.get(1)?);
+        visit(&key, value.as_deref())?;
+    }
+    Ok(())
 }
 
 fn read_row(transaction: &Transaction<'_>, key: &str) -> rusqlite::Result<Option<Vec<u8>>> {
