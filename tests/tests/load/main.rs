@@ -4,6 +4,8 @@
 mod disk;
 mod endurance;
 mod kills;
+#[cfg(feature = "tools")]
+mod network_folder;
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;

@@ -3,6 +3,7 @@
 
 #![deny(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod file_system;
 pub mod process;
 pub mod state;
 pub mod stderr;

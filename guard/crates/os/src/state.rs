@@ -8,8 +8,14 @@ use std::sync::Arc;
 
 use nix::unistd::{Gid, Uid, User, geteuid, setfsgid, setfsuid};
 
+use crate::file_system;
+
 /// Where root's guards and the daemon keep their state.
 pub const SYSTEM_STATE_DIR: &str = "/var/lib/guard";
+
+/// What to do about a state folder on a network file system.
+pub const NETWORK_REMEDY: &str = "name a folder on a local disk with --state-dir or \
+                                  GUARD_STATE_DIR, and share counts through Redis with --state-dsn";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -42,6 +48,7 @@ impl StateDir {
     /// Opens `chosen`, or the user's default, creating it if needed. A folder that root creates
     /// below one of a user's is that user's, and root refuses one there that is not, since the
     /// user could swap it at any moment. One that holds root's log already opens with a warning.
+    /// So does one on a network file system, where many users have their homes.
     pub fn open(chosen: Option<&Path>) -> Result<Self, Error> {
         let path = match chosen {
             Some(path) => path.to_owned(),
@@ -49,7 +56,12 @@ impl StateDir {
         };
         match std::path::absolute(&path).and_then(|path| Self::open_absolute(&path)) {
             Ok((state, mode)) if mode & 0o022 != 0 => Err(Error::Shared(state.path)),
-            Ok((state, _)) => Ok(state),
+            Ok((state, _)) => {
+                if let Some(danger) = state.network_danger() {
+                    log::error!("warning: {danger}; {NETWORK_REMEDY}");
+                }
+                Ok(state)
+            }
             Err(cause) => Err(Error::Unusable { path, cause }),
         }
     }
@@ -93,6 +105,17 @@ impl StateDir {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Why the folder is unsafe, if it is on a network file system. The journal and the log rely on
+    /// atomic appends, and SQLite on locks and shared memory, which hold only within one kernel.
+    pub fn network_danger(&self) -> Option<String> {
+        let name = self.as_owner(|| file_system::network_name(&self.opened))?;
+        Some(format!(
+            "the state folder {} is on {name}, a network file system, where guards on two hosts \
+             can exceed limits and damage the counts, the pins and the log",
+            self.path.display()
+        ))
     }
 
     /// The user on whose folder this process works as root.

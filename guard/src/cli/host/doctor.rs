@@ -8,7 +8,7 @@ use super::fix::FixFlags;
 use crate::cli::{Globals, print, print_json};
 use guard_host::tracer::{Tracer, yama_advice, yama_scope};
 use guard_host::{self as confine, Domain, DomainReport, Enforce, Plan, Streams, Tier, Unproven};
-use guard_os::state::StateDir;
+use guard_os::state::{NETWORK_REMEDY, StateDir};
 use guard_types::sandbox::Sandbox;
 
 #[derive(clap::Args)]
@@ -29,6 +29,9 @@ struct Report {
     warnings: Vec<Warning>,
     /// What will block a target even on the eBPF tier, each with its remedies.
     obstacles: Vec<String>,
+    /// Why the state folder is unsafe where it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    state_folder: Option<Unproven>,
 }
 
 #[derive(Serialize)]
@@ -80,6 +83,7 @@ impl Doctor {
                 })
                 .collect(),
             obstacles,
+            state_folder: (state.network_danger()).map(|it| Unproven::new(it, NETWORK_REMEDY)),
         };
         match self.json {
             true => print_json(&report)?,
@@ -213,6 +217,9 @@ fn show(report: &Report) -> std::io::Result<()> {
     {
         print(format_args!("warning   the running domain {domain}"))?;
         not_protected(unprotected)?;
+    }
+    if let Some(Unproven { cause, remedy }) = &report.state_folder {
+        print(format_args!("warning   {cause}\n{:10}remedy: {remedy}", ""))?;
     }
     for obstacle in &report.obstacles {
         print(format_args!("targets   {obstacle}"))?;
