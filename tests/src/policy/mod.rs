@@ -4,4 +4,4 @@ mod manual;
 mod redis;
 
 pub use manual::policies_in_the_manual;
-pub use redis::Redis;
+pub use redis::{Authority, Redis};

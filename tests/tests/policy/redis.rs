@@ -1,5 +1,8 @@
 //! Guards on separate hosts with one Redis, and its faults.
 
+mod failover;
+mod tls;
+
 use guard_tests::Lab;
 use guard_tests::policy::Redis;
 use guard_tests::wire::{self, Client};
@@ -15,13 +18,32 @@ fn limited() -> String {
 }
 
 fn host(redis: &Redis, flags: &[&str]) -> (Client, Lab) {
+    host_at(&redis.dsn(), flags)
+}
+
+fn host_at(dsn: &str, flags: &[&str]) -> (Client, Lab) {
     let lab = Lab::default();
-    let client = wire::session(
-        &lab,
-        &limited(),
-        &[&["--state-dsn", &redis.dsn()], flags].concat(),
-    );
+    let client = wire::session(&lab, &limited(), &[&["--state-dsn", dsn], flags].concat());
     (client, lab)
+}
+
+fn tls_flags<'a>(ca: &'a str, cert: &'a str, key: &'a str) -> [&'a str; 6] {
+    ["--state-ca", ca, "--state-cert", cert, "--state-key", key]
+}
+
+/// The message of a guard that launches nothing even in the open mode, and repeats no password.
+#[track_caller]
+fn refusal_to_start(dsn: &str, flags: &[&str]) -> String {
+    let lab = Lab::default();
+    let mut command = wire::run(&lab, &limited());
+    command.args(["--state-dsn", dsn, "--state-fail-mode", "open"]);
+    let command = command.args(flags).arg("--").args(wire::server(&lab));
+    let output = command.output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(2), "{message}");
+    assert!(!message.contains("hunter2") && !message.contains(Redis::PASSWORD));
+    assert!(!wire::record(&lab).exists());
+    message
 }
 
 /// The message of a call that the store keeps from passing.
@@ -117,21 +139,13 @@ fn a_bad_address_or_password_launches_nothing_and_is_not_repeated() {
             "not of the form",
         ),
         ("hunter2".to_owned(), "not of the form"),
-        ("rediss://:hunter2@127.0.0.1:1".to_owned(), "asks for TLS"),
+        (
+            "redis+sentinel://:hunter2@127.0.0.1:1".to_owned(),
+            "not of the form",
+        ),
     ] {
-        let lab = Lab::default();
-        let mut command = wire::run(&lab, &limited());
-        let output = command
-            .args(["--state-dsn", &dsn, "--"])
-            .args(wire::server(&lab))
-            .output()
-            .unwrap();
-        let message = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            output.status.code() == Some(2) && message.contains(wanted),
-            "{message}"
-        );
-        assert!(!message.contains("hunter2") && !wire::record(&lab).exists());
+        let message = refusal_to_start(&dsn, &[]);
+        assert!(message.contains(wanted), "{message}");
     }
 }
 
@@ -151,11 +165,16 @@ fn version_1_is_read_and_a_newer_counter_is_left_untouched() {
     assert_eq!(redis.command(&["GET", KEY]), newer);
 }
 
+/// The words of one of the manual's ACL commands: 0 is for a server, and 1 for a Sentinel.
+fn documented_acl(number: usize) -> Vec<&'static str> {
+    let manual = include_str!("../../../docs/counts.md").lines();
+    let mut commands = manual.filter(|line| line.starts_with("ACL SETUSER"));
+    commands.nth(number).unwrap().split(' ').collect()
+}
+
 /// Sets up the user that the manual gives, with `more` rules. Returns its address, in database 3.
 fn documented_user(redis: &Redis, more: &[&str]) -> String {
-    let mut manual = include_str!("../../../docs/counts.md").lines();
-    let line = manual.find(|line| line.starts_with("ACL SETUSER")).unwrap();
-    let words: Vec<_> = line.split(' ').chain(more.iter().copied()).collect();
+    let words = [&documented_acl(0), more].concat();
     assert_eq!(redis.command(&words), "OK");
     let dsn = redis.dsn().replace("/0", "/3");
     dsn.replace(&format!(":{}@", Redis::PASSWORD), "guard:PASSWORD@")

@@ -11,6 +11,7 @@ use crate::charger::{Charger, SharedQuota};
 use crate::clock::{SharedClock, SystemClock};
 use crate::counter_store::CounterStore;
 use crate::error::Error;
+use crate::options::{FailMode, StoreOptions};
 use crate::redis::Redis;
 use crate::sqlite::Sqlite;
 use crate::worker::{PATIENCE, StoreWorker};
@@ -18,25 +19,6 @@ use guard_os::state::StateDir;
 use guard_policy::Policy;
 use guard_policy::engine::{Bill, Outcome, Refusal};
 use guard_policy::limits::{Identity, Receipt};
-
-/// Where counts are kept. The fields are the `--state-*` flags of the same names.
-#[derive(Clone, Default)]
-pub struct StoreOptions {
-    /// A Redis server's address, which may hold a password. `None` for the state folder.
-    pub state_dsn: Option<String>,
-    pub state_prefix: Option<String>,
-    pub state_fail_mode: FailMode,
-}
-
-/// What happens to a limited call while Redis cannot be reached.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum FailMode {
-    /// It is refused.
-    #[default]
-    Closed,
-    /// It is forwarded uncounted.
-    Open,
-}
 
 /// The counts of every limit, shared exactly with the other guards of one store.
 ///
@@ -70,7 +52,7 @@ impl Counters {
         let prefix = options.state_prefix.as_deref().unwrap_or_default();
         let (name, mut store): (_, Box<dyn CounterStore>) = match &options.state_dsn {
             Some(dsn) => {
-                let redis = Redis::new(dsn, prefix)?;
+                let redis = Redis::new(dsn, options)?;
                 (redis.name().to_owned(), Box::new(redis))
             }
             None => (

@@ -16,14 +16,24 @@ pub enum Error {
     #[error("{store} refused the password; correct it in --state-dsn")]
     Unauthorised { store: String },
     #[error(
-        "--state-dsn is not of the form redis://[USER:PASSWORD@]HOST[:PORT][/DB] or redis+unix:///PATH"
+        "--state-dsn is not of the form redis[s]://[USER:PASSWORD@]HOST[:PORT][/DB] or redis+unix:///PATH"
     )]
     BadAddress,
     #[error(
-        "--state-dsn asks for TLS, which guard does not support for Redis; \
-         run a local TLS tunnel, and give its address as redis://"
+        "--state-dsn is not of the form redis[s]+sentinel://[USER:PASSWORD@]HOST[:PORT][,HOST[:PORT]…]\
+         /MASTER[/DB][?[sentinel_user=USER&]sentinel_password=PASSWORD]"
     )]
-    TlsUnsupported,
+    BadSentinelAddress,
+    #[error(
+        "guard always verifies the server's certificate; \
+         remove #insecure from --state-dsn, and name the server's CA with --state-ca"
+    )]
+    Unverified,
+    #[error(
+        "--state-ca and --state-cert are for TLS; \
+         start --state-dsn with rediss:// or rediss+sentinel://"
+    )]
+    NoTls,
 }
 
 impl Error {

@@ -10,6 +10,7 @@ mod database;
 mod error;
 pub mod grants;
 mod journal;
+mod options;
 mod pins;
 mod redis;
 mod sqlite;
@@ -18,8 +19,9 @@ mod tallies;
 mod tests;
 mod worker;
 
-pub use counters::{Counters, FailMode, Gauge, Reservation, StoreOptions};
+pub use counters::{Counters, Gauge, Reservation};
 pub use error::Error;
+pub use options::{FailMode, StoreOptions};
 pub use pins::{Pin, PinnedTool, Pins};
 
 pub use guard_policy::limits::Identity;

@@ -1,14 +1,20 @@
 //! Counts in Redis or Valkey, for guards on many hosts. The server's clock is the one for all.
 
-use std::error::Error as _;
-use std::io;
+mod dsn;
+mod sentinel;
+mod server;
+mod tls;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use redis::{Client, Connection, RedisError, RedisResult};
-
+use self::dsn::Dsn;
+use self::sentinel::Sentinels;
+use self::server::Server;
+use self::tls::Certificates;
 use crate::counter_store::{Change, CounterStore, Write, revise};
 use crate::error::Error;
+use crate::options::StoreOptions;
 use guard_policy::limits::Now;
 
 /// One command, not a pipeline, in which each answer would get a time-out of its own.
@@ -32,34 +38,40 @@ return 1";
 /// The longest pause before a transaction that lost a race is tried again, in microseconds.
 const MAX_PAUSE: u32 = 2000;
 
-/// The errors with which a server says that it will be back.
-const OUTAGES: [&str; 4] = ["LOADING", "BUSY", "TRYAGAIN", "MASTERDOWN"];
+/// The longest wait for replicas to confirm a write, in milliseconds.
+const MAX_REPLICA_WAIT: u128 = 1000;
 
-/// How the library keeps the cause of an error.
-type Source = Arc<dyn std::error::Error + Send + Sync>;
 type Values = Vec<Option<Vec<u8>>>;
 
+/// Replication is asynchronous, so a failover can lose a write and thereby give quota back. An
+/// update therefore succeeds only once `replicas` have it, which also shuts out a deposed master
+/// whose replicas have left it. A write is still lost if a replica that lacks it is promoted.
 pub struct Redis {
-    client: Client,
     name: String,
     prefix: String,
-    connection: Option<Connection>,
+    /// With Sentinel, the last master that was named.
+    server: Server,
+    sentinels: Option<Sentinels>,
+    replicas: u16,
+    /// Whether enough replicas confirmed the last update.
+    is_replicated: bool,
 }
 
 impl Redis {
-    pub fn new(dsn: &str, prefix: &str) -> Result<Self, Error> {
-        let scheme = dsn.trim_start().split_once("://").unwrap_or_default().0;
-        if ["rediss", "valkeys"].contains(&scheme.to_ascii_lowercase().as_str()) {
-            return Err(Error::TlsUnsupported);
-        }
-        // The library's own message may quote the address, password and all.
-        let client = Client::open(dsn).map_err(|_| Error::BadAddress)?;
-        let info = client.get_connection_info();
+    pub fn new(dsn: &str, options: &StoreOptions) -> Result<Self, Error> {
+        let (dsn, certificates) = (Dsn::parse(dsn)?, Certificates::read(options)?);
+        let sentinels = dsn.sentinels.map(|(master, sentinels)| {
+            let secured = sentinels.into_iter().map(|it| certificates.apply(it));
+            Ok::<_, Error>(Sentinels::new(master, secured.collect::<Result<_, _>>()?))
+        });
+        let prefix = options.state_prefix.as_deref().unwrap_or_default();
         Ok(Self {
-            name: format!("redis://{}/{}", info.addr(), info.redis_settings().db()),
-            client,
+            server: Server::new(dsn.name.clone(), certificates.apply(dsn.server)?),
+            name: dsn.name,
             prefix: format!("{prefix}guard:"),
-            connection: None,
+            replicas: (options.state_replicas).unwrap_or(sentinels.is_some().into()),
+            sentinels: sentinels.transpose()?,
+            is_replicated: false,
         })
     }
 
@@ -67,84 +79,40 @@ impl Redis {
         &self.name
     }
 
-    /// After an error the connection is dropped: a late answer must not be taken for the next one.
-    fn exchange<T>(
-        &mut self,
-        deadline: Instant,
-        talk: impl FnOnce(&mut Connection) -> RedisResult<T>,
-    ) -> Result<T, Error> {
-        let time_left = || {
-            let left = deadline
-                .checked_duration_since(Instant::now())
-                .filter(|left| !left.is_zero());
-            left.ok_or_else(|| RedisError::from(io::Error::from(io::ErrorKind::TimedOut)))
-        };
-        let attempt = || {
-            let mut connection = match self.connection.take() {
-                Some(connection) => connection,
-                None => self.client.get_connection_with_timeout(time_left()?)?,
-            };
-            connection.set_write_timeout(Some(time_left()?))?;
-            connection.set_read_timeout(Some(time_left()?))?;
-            let answer = talk(&mut connection)?;
-            self.connection = Some(connection);
-            Ok(answer)
-        };
-        attempt().map_err(|error: RedisError| self.explain(&error))
+    fn find_master(&mut self, deadline: Instant) -> Result<(), Error> {
+        match &mut self.sentinels {
+            Some(sentinels) => sentinels.follow(&mut self.server, deadline),
+            None => Ok(()),
+        }
     }
 
-    /// An error is an outage only if it is known to be one, since an outage may let calls through.
-    fn explain(&self, error: &RedisError) -> Error {
-        if error.kind() == redis::ErrorKind::AuthenticationFailed
-            || matches!(error.code(), Some("NOAUTH" | "WRONGPASS"))
-        {
-            return Error::Unauthorised {
-                store: self.name.clone(),
-            };
+    /// Waits until enough replicas have all that this connection has written. Too few are no
+    /// outage: the master still counts, so no call should pass uncounted.
+    fn await_replicas(&mut self, deadline: Instant) -> Result<(), Error> {
+        let wanted = self.replicas;
+        if wanted == 0 {
+            return Ok(());
         }
-        let mut cause = if error.is_timeout() {
-            "it did not answer in time".to_owned()
-        } else {
-            error.to_string()
-        };
-        // A server that does not know a command repeats its arguments.
-        if let Some(password) = self
-            .client
-            .get_connection_info()
-            .redis_settings()
-            .password()
-        {
-            cause = cause.replace(password, "…");
+        let left = deadline.saturating_duration_since(Instant::now());
+        // To Redis, 0 means for ever.
+        let patience = (left.as_millis() / 2).clamp(1, MAX_REPLICA_WAIT) as u64;
+        let mut command = redis::cmd("WAIT");
+        let found: u64 = (self.server).send(command.arg(wanted).arg(patience), deadline)?;
+        if found < wanted.into() {
+            let cause = format!(
+                "{found} of its replicas confirmed the count, and {wanted} must; \
+                 bring a replica back, or lower --state-replicas"
+            );
+            return Err(Error::unusable(&self.server.name, cause));
         }
-        let cause = guard_types::text::printable(&cause);
-        let source = error.source().and_then(|it| it.downcast_ref::<Source>());
-        let io = source.and_then(|source| source.downcast_ref::<io::Error>());
-        let forbidden = io.is_some_and(|io| io.kind() == io::ErrorKind::PermissionDenied);
-        match error.code() {
-            None if error.is_io_error() && !forbidden => Error::unavailable(&self.name, cause),
-            Some(code) if OUTAGES.contains(&code) => Error::unavailable(&self.name, cause),
-            _ => Error::unusable(
-                &self.name,
-                format!("{cause}; check the server's set-up, and its ACL for this user"),
-            ),
-        }
+        Ok(())
     }
 
     fn read(&mut self, keys: &[String], deadline: Instant) -> Result<(Now, Values), Error> {
-        let talk = |connection: &mut Connection| {
-            redis::cmd("EVAL")
-                .arg(READ)
-                .arg(keys.len())
-                .arg(keys)
-                .query(connection)
-        };
-        let was_open = self.connection.is_some();
-        let (values, (seconds, micros)): (Values, (u64, u64)) = match self.exchange(deadline, talk)
-        {
-            // The server may have restarted since the last call, and reading twice is harmless.
-            Err(_) if was_open => self.exchange(deadline, talk)?,
-            answer => answer?,
-        };
+        let mut command = redis::cmd("EVAL");
+        command.arg(READ).arg(keys.len()).arg(keys);
+        let (values, (seconds, micros)): (Values, (u64, u64)) =
+            self.server.ask(&command, deadline)?;
         if values.len() != keys.len() {
             return Err(Error::unusable(&self.name, "its answer makes no sense"));
         }
@@ -172,13 +140,14 @@ impl Redis {
                 None => command.arg("").arg(""),
             };
         }
-        self.exchange(deadline, |connection| command.query(connection))
+        self.server.send(&command, deadline)
     }
 }
 
 impl CounterStore for Redis {
     fn probe(&mut self, deadline: Instant) -> Result<(), Error> {
-        self.exchange(deadline, |connection| redis::cmd("PING").exec(connection))
+        self.find_master(deadline)?;
+        self.server.send(&redis::cmd("PING"), deadline)
     }
 
     fn update(
@@ -191,11 +160,24 @@ impl CounterStore for Redis {
             .iter()
             .map(|key| format!("{}{key}", self.prefix))
             .collect();
+        let mut was_replicated = std::mem::take(&mut self.is_replicated);
+        self.find_master(deadline)?;
         loop {
             let read = self.read(&keys, deadline)?;
             let writes = revise(&self.name, &read.1, read.0, change)?;
+            if writes.is_empty() {
+                self.is_replicated = was_replicated;
+                return Ok(());
+            }
+            // Otherwise each call that is refused for want of replicas would use up quota.
+            if !was_replicated {
+                self.await_replicas(deadline)?;
+                was_replicated = true;
+            }
             // Never sent twice: after a lost answer it is unknown whether it took effect.
-            if writes.is_empty() || self.swap(&keys, &read, &writes, deadline)? {
+            if self.swap(&keys, &read, &writes, deadline)? {
+                self.await_replicas(deadline)?;
+                self.is_replicated = true;
                 return Ok(());
             }
             let pause = getrandom::u32().unwrap_or(0) % MAX_PAUSE;
