@@ -159,7 +159,8 @@ impl Journal {
             match decode(record, &self.path)? {
                 Some((_, SEAL, _)) => return Ok(false),
                 Some((position, number, edit)) if usize::from(position) == self.position => {
-                    if !self.tallies.replay(number.into(), edit) {
+                    let is_added = self.tallies.replay(number.into(), edit);
+                    if !is_added {
                         return Ok(false);
                     }
                 }

@@ -15,6 +15,8 @@ pub const EVENT_STREAM: &str = "text/event-stream";
 
 /// The headers that are passed on, in either direction. All others stop at the guard: above all
 /// credentials, cookies and challenges, and the session id, of which each side has its own.
+///
+/// The values are copied, because a clone would keep the connection's whole read buffer alive.
 pub fn passed_on(headers: &HeaderMap) -> HeaderMap {
     let passes = |name: &HeaderName| match name.as_str() {
         "accept" | "user-agent" | "last-event-id" | "allow" | "retry-after" => true,
@@ -23,7 +25,7 @@ pub fn passed_on(headers: &HeaderMap) -> HeaderMap {
     };
     let passing = headers.iter().filter(|(name, _)| passes(name));
     passing
-        .map(|(name, value)| (name.clone(), value.clone()))
+        .filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)))
         .collect()
 }
 

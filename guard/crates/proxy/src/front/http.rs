@@ -181,7 +181,9 @@ impl Front {
                 let packet = self
                     .read(&principal, &head.headers, body, &mut slot)
                     .await?;
-                self.mcp.post(&principal, &head.headers, packet, slot).await
+                // Like the headers, it is a slice of the connection's read buffer.
+                drop(head.uri);
+                self.mcp.post(&principal, head.headers, packet, slot).await
             }
             ("/mcp", &Method::GET | &Method::DELETE) => {
                 Box::pin(

@@ -49,10 +49,11 @@ impl Endpoint {
     pub async fn post(
         &self,
         principal: &Arc<Principal>,
-        request: &HeaderMap,
+        head: HeaderMap,
         packet: Result<Packet, Malformed>,
         read_slot: Option<SemaphorePermit<'_>>,
     ) -> Result<Response, HttpError> {
+        let request = &head;
         let packet = match packet {
             Ok(packet) => packet,
             Err(malformed) => return Ok(self.turn_down_in_session(principal, request, &malformed)),
@@ -79,6 +80,9 @@ impl Endpoint {
         let session = in_use.session.clone();
         in_use.cancels = (session.tenancy != Tenancy::Private).then(|| stream.clone());
         let passed_on = self.proxy.relays().then(|| headers::passed_on(request));
+        let accepts_events = headers::accepts_events(request);
+        // Its values are slices of an 8 KiB read buffer, which each call in flight would hold.
+        drop(head);
         session.room().await;
         let reply_to = ReplyTo::dedicated(stream);
         let mut jobs =
@@ -90,7 +94,7 @@ impl Endpoint {
         } else {
             Body::KEEP_ALIVE
         };
-        let patience = headers::accepts_events(request).then_some(patience);
+        let patience = accepts_events.then_some(patience);
         // The gate and the exchange with the server run here, on the connection's own task.
         let (head, opening) = jobs.alongside(pin!(open(&mut reader, patience))).await;
         drop(jobs);

@@ -22,14 +22,17 @@ const MAX_IDLE_TIME: Duration = Duration::from_secs(4);
 /// Idle connections hold at most one in so many of the descriptors that the guard may open.
 const IDLE_SHARE: u64 = 8;
 
-/// The idle connections, each with the time when it was put back. The newest is used first.
+/// The idle connections, each with the time when it was put back.
+///
+/// The oldest is used first, so that a load which comes in waves keeps its connections. Otherwise
+/// each trough would close some for the next peak to open again, which fragments the heap.
 #[derive(Default)]
 pub(super) struct Pool(Mutex<VecDeque<(Connection, Instant)>>);
 
 impl Pool {
     pub fn take(&self) -> Option<Connection> {
         let mut idle = lock(&self.0);
-        while let Some((mut connection, since)) = idle.pop_back() {
+        while let Some((mut connection, since)) = idle.pop_front() {
             // This notices a server that has closed the connection.
             connection.poll(&mut Context::from_waker(Waker::noop()));
             if since.elapsed() < MAX_IDLE_TIME
