@@ -10,15 +10,18 @@ mod database;
 mod error;
 pub mod grants;
 mod journal;
+mod options;
 mod pins;
 mod redis;
 mod sqlite;
+mod tallies;
 #[cfg(test)]
 mod tests;
 mod worker;
 
-pub use counters::{Counters, FailMode, Gauge, Reservation, StoreOptions};
+pub use counters::{Counters, Gauge, Reservation};
 pub use error::Error;
+pub use options::{FailMode, StoreOptions};
 pub use pins::{Pin, PinnedTool, Pins};
 
 pub use guard_policy::limits::Identity;
