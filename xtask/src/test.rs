@@ -82,11 +82,15 @@ pub fn everything() -> Result<()> {
 }
 
 pub fn in_every_guest() -> Result<()> {
-    in_guests(
-        &[kernels::names(), vec![kernels::WITH_ASLR.into()]].concat(),
-        &[],
-    )?;
-    crate::ubuntu::run()
+    let kernels = [kernels::names(), vec![kernels::WITH_ASLR.into()]].concat();
+    // What both need is made first, so that they do not make it at once.
+    GuestBuild::new()?;
+    (kernels.iter()).try_for_each(|kernel| kernels::Kernel::fetch(kernel).map(drop))?;
+    std::thread::scope(|scope| {
+        let ubuntu = scope.spawn(crate::ubuntu::run);
+        let others = in_guests(&kernels, &[]);
+        others.and(ubuntu.join().ok().context("a guest's thread panicked")?)
+    })
 }
 
 /// Runs the tests that need a kernel of their own; only those that match `filters`, if any are given.

@@ -329,8 +329,9 @@ fn each_printed_preset_is_a_clean_policy_file() {
 #[test]
 fn classify_reads_lldbs_commands_on_request() {
     let class = |flags: &[&str]| {
-        let line = [&["classify"], flags, &["mem w 0x10 1"]].concat();
-        json(&Lab::default(), &line)[0]["commands"][0]["class"].take()
+        let line = [&["classify", "--json"], flags, &["mem w 0x10 1"]].concat();
+        let mut readings: Value = output(&Lab::default(), &line).parse().unwrap();
+        readings[0]["commands"][0]["class"].take()
     };
     assert_eq!(class(&["--lldb"]), "write");
     assert_ne!(class(&[]), "write");

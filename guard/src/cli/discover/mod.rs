@@ -20,7 +20,7 @@ pub(super) enum Command {
     Scan(Box<scan::Arguments>),
     /// Draft the smallest policy that allows what `run --observe` saw
     Learn(learn::Arguments),
-    /// Show what the GDB rule makes of a command
+    /// Show what the GDB rule or the LLDB rule makes of a command
     Classify(classify::Arguments),
 }
 
