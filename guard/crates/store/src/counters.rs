@@ -179,7 +179,7 @@ impl Counters {
             let names = while_awaited.upgrade();
             let [grant, session, server] = names
                 .as_deref()
-                .ok_or_else(|| Error::unusable("the answer", "nobody waits for it"))?;
+                .ok_or_else(|| Error::unavailable("the answer", "nobody waits for it"))?;
             let identity = Identity {
                 grant,
                 session,

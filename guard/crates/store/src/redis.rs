@@ -79,11 +79,21 @@ impl Redis {
         &self.name
     }
 
-    fn find_master(&mut self, deadline: Instant) -> Result<(), Error> {
-        match &mut self.sentinels {
+    /// Does `work` once `server` is the master.
+    fn on_the_master(
+        &mut self,
+        deadline: Instant,
+        work: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let found = match &mut self.sentinels {
             Some(sentinels) => sentinels.follow(&mut self.server, deadline),
             None => Ok(()),
+        };
+        let done = found.and_then(|()| work(self));
+        if let (Err(_), Some(sentinels)) = (&done, &mut self.sentinels) {
+            sentinels.turn_to_the_next();
         }
+        done
     }
 
     /// Waits until enough replicas have all that this connection has written. Too few are no
@@ -146,8 +156,8 @@ impl Redis {
 
 impl CounterStore for Redis {
     fn probe(&mut self, deadline: Instant) -> Result<(), Error> {
-        self.find_master(deadline)?;
-        self.server.send(&redis::cmd("PING"), deadline)
+        let ping = |redis: &mut Self| redis.server.send(&redis::cmd("PING"), deadline);
+        self.on_the_master(deadline, ping)
     }
 
     fn update(
@@ -161,27 +171,28 @@ impl CounterStore for Redis {
             .map(|key| format!("{}{key}", self.prefix))
             .collect();
         let mut was_replicated = std::mem::take(&mut self.is_replicated);
-        self.find_master(deadline)?;
-        loop {
-            let read = self.read(&keys, deadline)?;
-            let writes = revise(&self.name, &read.1, read.0, change)?;
-            if writes.is_empty() {
-                self.is_replicated = was_replicated;
-                return Ok(());
+        self.on_the_master(deadline, |redis| {
+            loop {
+                let read = redis.read(&keys, deadline)?;
+                let writes = revise(&redis.name, &read.1, read.0, change)?;
+                if writes.is_empty() {
+                    redis.is_replicated = was_replicated;
+                    return Ok(());
+                }
+                // Otherwise each call that is refused for want of replicas would use up quota.
+                if !was_replicated {
+                    redis.await_replicas(deadline)?;
+                    was_replicated = true;
+                }
+                // Never sent twice: after a lost answer it is unknown whether it took effect.
+                if redis.swap(&keys, &read, &writes, deadline)? {
+                    redis.await_replicas(deadline)?;
+                    redis.is_replicated = true;
+                    return Ok(());
+                }
+                let pause = getrandom::u32().unwrap_or(0) % MAX_PAUSE;
+                std::thread::sleep(Duration::from_micros(pause.into()));
             }
-            // Otherwise each call that is refused for want of replicas would use up quota.
-            if !was_replicated {
-                self.await_replicas(deadline)?;
-                was_replicated = true;
-            }
-            // Never sent twice: after a lost answer it is unknown whether it took effect.
-            if self.swap(&keys, &read, &writes, deadline)? {
-                self.await_replicas(deadline)?;
-                self.is_replicated = true;
-                return Ok(());
-            }
-            let pause = getrandom::u32().unwrap_or(0) % MAX_PAUSE;
-            std::thread::sleep(Duration::from_micros(pause.into()));
-        }
+        })
     }
 }

@@ -37,6 +37,8 @@ pub struct StoreWorker<T> {
 struct Shared<T> {
     state: Mutex<T>,
     unfinished: AtomicUsize,
+    /// When a job last ended in anything but an outage.
+    answered: Mutex<Instant>,
 }
 
 type Job<T> = Box<dyn FnOnce(&Shared<T>) + Send>;
@@ -47,6 +49,7 @@ impl<T: Upkeep> StoreWorker<T> {
         let shared = Arc::new(Shared {
             state: Mutex::new(state),
             unfinished: AtomicUsize::new(0),
+            answered: Mutex::new(Instant::now()),
         });
         let (jobs, queue) = mpsc::channel();
         let served = Arc::clone(&shared);
@@ -67,6 +70,9 @@ impl<T: Upkeep> StoreWorker<T> {
     }
 
     /// Queues `work` now. It runs whether or not the future is awaited, and gets its deadline.
+    ///
+    /// A job whose time went to others that the store did answer has met no outage. Otherwise an
+    /// agent could make one by sending many calls at once.
     pub fn run<R, W>(&self, work: W) -> impl Future<Output = Result<R, Error>> + use<T, R, W>
     where
         R: Send + 'static,
@@ -78,17 +84,28 @@ impl<T: Upkeep> StoreWorker<T> {
         // If the thread is gone, the job is dropped, and with it `answer`.
         drop(self.jobs.send(Box::new(move |shared| {
             let result = work(&mut lock(&shared.state), deadline);
+            if !matches!(result, Err(Error::Unavailable { .. })) {
+                *lock(&shared.answered) = Instant::now();
+            }
             // Before the answer, so that the caller's next call finds the worker idle.
             shared.unfinished.fetch_sub(1, Ordering::AcqRel);
             drop(answer.send(result));
         })));
-        let store = self.name.clone();
+        let (store, shared) = (self.name.clone(), Arc::clone(&self.shared));
         async move {
             // The store's own time-out names the cause, but misses a stuck disk or name look-up.
-            match tokio::time::timeout(PATIENCE + PATIENCE / 10, answered).await {
+            let answer = match tokio::time::timeout(PATIENCE + PATIENCE / 10, answered).await {
                 Ok(Ok(answer)) => answer,
-                Ok(Err(_)) => Err(Error::unusable(store, "its thread is not running")),
-                Err(_) => Err(Error::unavailable(store, "it did not answer in time")),
+                Ok(Err(_)) => Err(Error::unusable(&store, "its thread is not running")),
+                Err(_) => Err(Error::unavailable(&store, "it did not answer in time")),
+            };
+            let was_crowded_out = || *lock(&shared.answered) + PATIENCE / 2 > deadline;
+            match answer {
+                Err(Error::Unavailable { .. }) if was_crowded_out() => Err(Error::unusable(
+                    store,
+                    "too many calls wait for it; try again in a few seconds",
+                )),
+                answer => answer,
             }
         }
     }
@@ -111,5 +128,43 @@ fn serve<T: Upkeep>(shared: &Shared<T>, queue: &Receiver<Job<T>>) {
             lock(&shared.state).upkeep(Instant::now() + PATIENCE / 5);
             next_upkeep = Instant::now() + LEASE_TERM;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Upkeep for () {}
+
+    /// How eight jobs that are queued at once end, if each takes a second to give `answer`.
+    async fn crowd(answer: fn() -> Error) -> Vec<Error> {
+        let worker = StoreWorker::start("slow".to_owned(), ());
+        let jobs = [(); 8].map(|()| {
+            tokio::spawn(worker.run(move |(), deadline| {
+                std::thread::sleep(Duration::from_secs(1));
+                Err::<(), _>(match Instant::now() < deadline {
+                    true => answer(),
+                    false => Error::unavailable("slow", "it did not answer in time"),
+                })
+            }))
+        });
+        let mut errors = Vec::new();
+        for job in jobs {
+            errors.push(job.await.unwrap().unwrap_err());
+        }
+        errors
+    }
+
+    #[tokio::test]
+    async fn a_long_queue_is_an_outage_only_if_the_store_answers_nobody() {
+        let (answering, silent) = tokio::join!(
+            crowd(|| Error::unusable("slow", "too few replicas")),
+            crowd(|| Error::unavailable("slow", "it is down")),
+        );
+        let is_outage = |error: &Error| matches!(error, Error::Unavailable { .. });
+        assert!(!answering.iter().any(is_outage), "{answering:?}");
+        assert!(answering[7].to_string().contains("too many calls"));
+        assert!(silent.iter().all(is_outage), "{silent:?}");
     }
 }

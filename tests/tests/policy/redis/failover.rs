@@ -162,3 +162,14 @@ fn one_sentinel_that_answers_is_needed_and_is_enough() {
     sentinels[0].revive();
     assert_eq!(successes(&mut client, "t", 10), 7);
 }
+
+#[test]
+fn a_sentinel_that_names_a_dead_master_gives_way_to_the_next() {
+    let mut masters = [(); 2].map(|()| Redis::start());
+    let sentinels = masters.each_ref().map(|master| master.sentinel(None));
+    let (mut client, _lab) = host_at(&plain_dsn(&sentinels), &NO_REPLICAS);
+    assert_eq!(successes(&mut client, "t", 1), 1);
+    masters[0].crash();
+    assert!(store_refusal(&mut client).contains("is unavailable"));
+    assert_eq!(successes(&mut client, "t", 2), 2);
+}

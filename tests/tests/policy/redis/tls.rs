@@ -1,8 +1,9 @@
 //! `rediss://`. A fault in TLS is no outage, so each is tried in the open fail mode.
 
 use guard_tests::policy::{Authority, Redis};
+use guard_tests::{Lab, wire};
 
-use super::{host, refusal_to_start, store_refusal, tls_flags};
+use super::{host, host_at, limited, refusal_to_start, store_refusal, tls_flags};
 use crate::successes;
 
 #[test]
@@ -55,4 +56,24 @@ fn a_certificate_for_another_name_refuses_calls_until_it_is_put_right() {
     assert!(message.contains("not valid for name"), "{message}");
     redis.certify_as(&authority, redis.address.ip());
     assert_eq!(successes(&mut client, "t", 7), 6);
+}
+
+#[test]
+fn a_port_without_tls_and_a_missing_system_store_each_get_their_remedy() {
+    let (authority, plain) = (Authority::default(), Redis::start());
+    let (dsn, ca) = (
+        plain.dsn().replace("redis:", "rediss:"),
+        authority.certificate(),
+    );
+    let (client, _lab) = host_at(&dsn, &["--state-ca", &ca]);
+    client.stderr_line("check that this is its TLS port");
+
+    let lab = Lab::default();
+    let mut command = wire::run(&lab, &limited());
+    command.args(["--state-dsn", &dsn, "--state-ca", &ca, "--"]);
+    command.env("SSL_CERT_FILE", lab.path("missing.pem"));
+    let output = command.args(wire::server(&lab)).output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(2), "{message}");
+    assert!(message.contains("set SSL_CERT_FILE"), "{message}");
 }

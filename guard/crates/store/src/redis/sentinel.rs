@@ -14,7 +14,7 @@ use guard_types::text::printable;
 
 pub struct Sentinels {
     master: String,
-    /// The one that answered last is asked first.
+    /// The first is asked until it fails, or the master that it names does.
     sentinels: VecDeque<Server>,
 }
 
@@ -44,6 +44,12 @@ impl Sentinels {
         }
     }
 
+    /// Asks another Sentinel first from now on. One that is cut off from its peers still answers,
+    /// and names the old master.
+    pub fn turn_to_the_next(&mut self) {
+        self.sentinels.rotate_left(1);
+    }
+
     /// The first answer. If there is none, an error that is no outage comes before one that is.
     fn master_address(&mut self, deadline: Instant) -> Result<(String, u16), Error> {
         let mut question = redis::cmd("SENTINEL");
@@ -66,7 +72,7 @@ impl Sentinels {
                 }
                 Err(error) => fault = Some(error),
             }
-            self.sentinels.rotate_left(1);
+            self.turn_to_the_next();
         }
         Err(fault.unwrap_or_else(|| Error::unavailable("every Sentinel", outages.join("; "))))
     }

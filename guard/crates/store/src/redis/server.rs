@@ -14,6 +14,7 @@ use guard_types::text::printable;
 /// The errors with which a server says that it will be back.
 const OUTAGES: [&str; 4] = ["LOADING", "BUSY", "TRYAGAIN", "MASTERDOWN"];
 
+const PORT_REMEDY: &str = "check that this is its TLS port";
 const CLIENT_REMEDY: &str = "if it asks for a client certificate, \
                              give one that it trusts with --state-cert and --state-key";
 
@@ -84,10 +85,11 @@ impl Server {
                 store: self.name.clone(),
             };
         }
-        let mut cause = if error.is_timeout() {
-            "it did not answer in time".to_owned()
-        } else {
-            error.to_string()
+        let mut cause = match (error.is_timeout(), is_handshake) {
+            // A plain Redis takes the start of a handshake for the start of a command, and waits.
+            (true, true) => format!("it did not answer in time; if it runs, {PORT_REMEDY}"),
+            (true, false) => "it did not answer in time".to_owned(),
+            (false, _) => error.to_string(),
         };
         // A server that does not know a command repeats its arguments.
         if let Some(password) = self.info.redis_settings().password() {
@@ -102,7 +104,12 @@ impl Server {
                 "its certificate must be for that name, and signed by a CA in --state-ca"
             }
             (Some(rustls::Error::AlertReceived(_)), _) => CLIENT_REMEDY,
-            (Some(_), _) => "check that this is its TLS port",
+            (Some(_), _) => PORT_REMEDY,
+            // The library loads them even where it is given others.
+            _ if source.is_some_and(|source| source.is::<rustls_native_certs::Error>()) => {
+                "the system's certificates must be readable, even with --state-ca; \
+                 set SSL_CERT_FILE to your CA's file, and unset SSL_CERT_DIR"
+            }
             // The reset that follows a server's alert can come before the alert is read.
             (
                 _,
