@@ -19,30 +19,34 @@ use crate::Stream;
 
 /// Node and uvicorn close an idle connection after 5 s. A request sent just then would be lost.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(4);
+/// Some servers close one sooner: gunicorn after 2 s.
+const SAFE_IDLE_TIME: Duration = Duration::from_secs(1);
 /// Idle connections hold at most one in so many of the descriptors that the guard may open.
 const IDLE_SHARE: u64 = 8;
 
 /// The idle connections, each with the time when it was put back.
 ///
-/// The oldest is used first, so that a load which comes in waves keeps its connections. Otherwise
-/// each trough would close some for the next peak to open again, which fragments the heap.
+/// The oldest that is safe is used first, so that a load which comes in waves keeps its
+/// connections. Otherwise each trough would close some for the next peak to open again, which
+/// fragments the heap. If none is safe, the newest is used.
 #[derive(Default)]
 pub(super) struct Pool(Mutex<VecDeque<(Connection, Instant)>>);
 
 impl Pool {
     pub fn take(&self) -> Option<Connection> {
-        let mut idle = lock(&self.0);
-        while let Some((mut connection, since)) = idle.pop_front() {
+        let (mut idle, now) = (lock(&self.0), Instant::now());
+        loop {
+            let safe = idle.partition_point(|(_, since)| now - *since >= SAFE_IDLE_TIME);
+            let (mut connection, since) = idle.remove(safe).or_else(|| idle.pop_back())?;
             // This notices a server that has closed the connection.
             connection.poll(&mut Context::from_waker(Waker::noop()));
-            if since.elapsed() < MAX_IDLE_TIME
+            if now - since < MAX_IDLE_TIME
                 && connection.driver.is_some()
                 && connection.sender.is_ready()
             {
                 return Some(connection);
             }
         }
-        None
     }
 
     pub fn keep(&self, connection: Connection) {
