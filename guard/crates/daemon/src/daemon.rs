@@ -1,5 +1,6 @@
 //! Who may ask what, the answers, and the daemon's own chores.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -24,7 +25,7 @@ use crate::seals::{self, HostSeals};
 use crate::state::State;
 use crate::targets::{self, Targets, is_open};
 use guard_audit::Action as Logged;
-use guard_host::ebpf::protocol::{Action, Cause, Leased, Request, Which};
+use guard_host::ebpf::protocol::{Action, Cause, Leased, Request};
 use guard_host::{DomainReport, default_name};
 use guard_types::sandbox::Limits;
 use guard_types::scope::{Scope, Selector};
@@ -44,8 +45,9 @@ pub(crate) struct Call {
     new_id: Option<DomainId>,
     /// That domain has been put in force, and must not be made again after a release.
     is_committed: bool,
-    /// The domains that it has killed, and will release once their targets are clean.
-    killed: Vec<DomainId>,
+    /// The domains whose release it has begun, and will finish once their targets are clean. A
+    /// domain's guard may end it meanwhile.
+    releasing: BTreeMap<DomainId, String>,
 }
 
 impl Call {
@@ -57,7 +59,7 @@ impl Call {
             began_ns: None,
             new_id: None,
             is_committed: false,
-            killed: Vec::new(),
+            releasing: BTreeMap::new(),
         }
     }
 }
@@ -279,15 +281,18 @@ impl Daemon {
                 if delayed.count() > 0 {
                     return Ok(Answer::NotYet);
                 }
-                let names: Vec<_> = own.map(|id| self.release(id, &peer)).collect();
-                now(names.into_iter().collect::<Outcome<Vec<_>>>()?)
+                let released: Vec<_> = own.map(|id| self.release(id, call)).collect();
+                released.into_iter().collect::<Outcome<Vec<_>>>()?;
+                now(call.releasing.values().collect::<Vec<_>>())
             }
             Request::On { domain, action } => {
-                match (domains::find(&self.state, &peer, domain), domain) {
-                    // Its guard has ended it while the release waited.
-                    (Err(_), Which::Name(name)) if !call.killed.is_empty() => now(name),
-                    (found, _) => self.act(found?, call, action),
-                }
+                // Its name may be another domain's by now.
+                let id = match call.releasing.first_key_value() {
+                    Some((id, name)) if self.state.record(*id).is_err() => return now(name),
+                    Some((id, _)) => *id,
+                    None => domains::find(&self.state, &peer, domain)?,
+                };
+                self.act(id, call, action)
             }
         }
     }
@@ -552,7 +557,7 @@ impl Daemon {
             }
             Action::Release => match self.delays_release(id, call) {
                 true => Ok(Answer::NotYet),
-                false => now(self.release(id, &call.peer)?),
+                false => now(self.release(id, call)?),
             },
         }
     }
@@ -629,40 +634,42 @@ impl Daemon {
         }
     }
 
-    /// Whether the domain's targets are still being cleaned of a killed tracer's breakpoints, and
-    /// `call` has time to wait for that. It kills what must not outlast the domain.
+    /// Begins a release. True while the domain's targets are still being cleaned of a killed
+    /// tracer's breakpoints, and `call` has time to wait for that.
     fn delays_release(&mut self, id: DomainId, call: &mut Call) -> bool {
-        if !call.killed.contains(&id) && self.kill_before_release(id, &call.peer).is_ok() {
-            call.killed.push(id);
-        }
-        call.killed.contains(&id)
+        self.begin_release(id, call).is_ok()
             && self.closings.has_stopped_a_target(id)
             && has_time(&*self.kernel, call, MAX_WAIT_NS / 2)
     }
 
-    fn kill_before_release(&mut self, id: DomainId, peer: &Peer) -> Outcome<()> {
-        let record = self.state.record(id)?;
-        kept_ptrace::check_manager(record, peer)?;
-        match record.keeps_ptrace {
-            true => self.kill(id),
-            false => Ok(()),
+    /// Kills what must not outlast the domain and logs the release, once for each call.
+    fn begin_release(&mut self, id: DomainId, call: &mut Call) -> Outcome<String> {
+        if let Some(name) = call.releasing.get(&id) {
+            return Ok(name.clone());
         }
-    }
-
-    fn release(&mut self, id: DomainId, peer: &Peer) -> Outcome<String> {
-        self.kill_before_release(id, peer)?;
+        let record = self.state.record(id)?;
+        kept_ptrace::check_manager(record, &call.peer)?;
+        if record.keeps_ptrace {
+            self.kill(id)?;
+        }
         self.report_all(id)?;
         let (kernel, record) = (&*self.kernel, self.state.record(id)?);
-        let name = record.name.clone();
         if kernel.has_cgroup(record) {
             kernel.control(&record.cgroup, Control::Freeze(false))?;
         }
         self.events
-            .emit_action(record, peer, Logged::Release, &name);
+            .emit_action(record, &call.peer, Logged::Release, &record.name);
+        call.releasing.insert(id, record.name.clone());
+        Ok(record.name.clone())
+    }
+
+    fn release(&mut self, id: DomainId, call: &mut Call) -> Outcome<String> {
+        let name = self.begin_release(id, call)?;
+        self.report_all(id)?;
         self.events.forget(id, true);
         self.adoptions.forget(id);
         self.state.release(id);
-        match self.state.reconcile(kernel) {
+        match self.state.reconcile(&*self.kernel) {
             Err(error) if self.state.is_domain_pending(id) => Err(Cause::Failed.with(
                 format_args!("{name} is not released yet, and the daemon keeps trying: {error}"),
             )),

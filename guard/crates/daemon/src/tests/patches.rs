@@ -122,6 +122,33 @@ fn a_target_runs_again_only_once_a_killed_tracers_breakpoints_are_out() {
 }
 
 #[test]
+fn a_release_is_logged_and_answered_although_the_guard_ends_the_domain_first() {
+    let one = json!({"request": "on", "domain": "lab", "action": {"do": "release"}});
+    let all = json!({"request": "release_all"});
+    with_log(|log| {
+        for (request, wanted) in [(one, json!("lab")), (all, json!(["lab"]))] {
+            let mut scene = Scene::with_trace(&log);
+            let mut world = scene.kernel.world();
+            (world.contents.records.values_mut()).for_each(|it| it.keeps_ptrace = true);
+            drop(world);
+            scene.restart_daemon();
+            let watch = json!({"do": "watch", "state": "/"});
+            scene.act(GUARD, watch).unwrap();
+            scene.change_task(TARGET, |task| task.breakpoints = 2);
+
+            let mut release = scene.call(OPERATOR, request);
+            let first = scene.daemon.answer(&mut release);
+            assert!(matches!(first, Ok(Answer::NotYet)));
+            scene.act(GUARD, json!({"do": "end"})).unwrap();
+            assert_eq!(scene.domain(), None);
+            let last = scene.daemon.answer(&mut release);
+            assert!(matches!(last, Ok(Answer::Now(names, _)) if names == wanted));
+            assert_eq!(scene.told().matches("action: Release").count(), 1);
+        }
+    });
+}
+
+#[test]
 fn only_a_guard_that_asks_hears_of_patches_and_of_skipped_programs() {
     with_log(|log| {
         let mut scene = Scene::with_trace(&log);
