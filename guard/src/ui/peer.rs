@@ -87,10 +87,11 @@ fn holders(peer: SocketAddr, own: SocketAddr) -> Vec<Process> {
 }
 
 /// A keeper inherits every orphan of its backend, so it stays an ancestor of each. `None` if a
-/// process on the way has ended.
+/// process on the way has ended, or its cgroup cannot be read.
 fn is_in_a_domain(mut pid: u32, members: &HashSet<u32>) -> Option<bool> {
-    if guard_host::ebpf::enclosures::has_process(pid).ok()? {
-        return Some(true);
+    let is_enclosed = guard_host::ebpf::enclosures::has_process(pid).ok();
+    if is_enclosed == Some(true) {
+        return is_enclosed;
     }
     while pid > 1 {
         if members.contains(&pid) || guard_host::is_keeper(pid)? {
@@ -98,5 +99,5 @@ fn is_in_a_domain(mut pid: u32, members: &HashSet<u32>) -> Option<bool> {
         }
         pid = proc_entry(pid)?.stat().ok()?.ppid.cast_unsigned();
     }
-    Some(false)
+    is_enclosed
 }

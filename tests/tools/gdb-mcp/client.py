@@ -18,9 +18,7 @@ async def main(program, commands, server, *arguments):
         started = await session.call_tool("start_binary", {"binary_path": program})
         target = {"session_id": json.loads(started.content[0].text)["session_id"]}
         for command in json.loads(commands):
-            result = await session.call_tool(
-                "gdb_command", {**target, "command": command}
-            )
+            result = await session.call_tool("gdb_command", {**target, "command": command})
             print(result.model_dump_json(exclude_none=True))
 
 

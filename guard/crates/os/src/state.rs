@@ -4,7 +4,7 @@ use std::fs::{DirBuilder, File, Metadata};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use nix::unistd::{Gid, Uid, User, geteuid, setfsgid, setfsuid};
 
@@ -58,7 +58,9 @@ impl StateDir {
             Ok((state, mode)) if mode & 0o022 != 0 => Err(Error::Shared(state.path)),
             Ok((state, _)) => {
                 if let Some(danger) = state.network_danger() {
-                    log::error!("warning: {danger}; {NETWORK_REMEDY}");
+                    // The daemon opens its folder at each sweep.
+                    static WARNING: Once = Once::new();
+                    WARNING.call_once(|| log::error!("warning: {danger}; {NETWORK_REMEDY}"));
                 }
                 Ok(state)
             }
