@@ -14,6 +14,16 @@ use guard_os::state::StateDir;
 use guard_policy::{self as policy, Source, presets};
 use guard_store::{PinnedTool, Pins};
 
+/// Whether a key can stand for just this tool.
+pub fn can_name(tool: &str) -> bool {
+    policy::check_name(tool).is_ok() && !tool.contains('*')
+}
+
+/// The key under `arguments` for a top-level argument, if it can have one.
+pub fn argument_path(name: &str) -> Option<String> {
+    (can_name(name) && !name.contains(['[', ']', '\\'])).then(|| name.replace('.', r"\."))
+}
+
 /// Where a list of tools comes from.
 #[derive(Clone)]
 pub enum Origin {

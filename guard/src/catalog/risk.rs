@@ -22,10 +22,12 @@ pub struct Rating {
 impl Rating {
     /// The key and the value that are recommended for a tool of this class.
     pub fn rule(&self) -> Option<(&'static str, &'static str)> {
+        // A PID in an argument that no path can name cannot be checked.
+        let can_check = (self.pids.iter()).all(|name| super::argument_path(name).is_some());
         match self.risk {
-            Risk::Read => None,
-            Risk::Write => Some(("rate_limit", "10/minute")),
-            Risk::Execute | Risk::Destructive => Some(("action", "require_approval")),
+            Risk::Read if can_check => None,
+            Risk::Write if can_check => Some(("rate_limit", "10/minute")),
+            _ => Some(("action", "require_approval")),
         }
     }
 

@@ -5,9 +5,9 @@ use serde_json::{Map, Value, json};
 
 use super::draft::Draft;
 use super::form::Form;
-use crate::catalog::{Listing, Tool};
+use crate::catalog::{Listing, Tool, argument_path, can_name};
 use guard_policy::edit::Editor;
-use guard_policy::{Policy, Verdict, check_name, presets};
+use guard_policy::{Policy, Verdict, presets};
 
 /// The keys of `sandbox` that hold a list, and those that hold one value.
 pub const SANDBOX_LISTS: [&str; 3] = ["write", "read", "connect"];
@@ -52,16 +52,6 @@ impl Stance {
             Self::Allow
         }
     }
-}
-
-/// Whether a key can stand for just this tool.
-pub fn can_name(tool: &str) -> bool {
-    check_name(tool).is_ok() && !tool.contains('*')
-}
-
-/// The key under `arguments` for a top-level argument, if it can have one.
-pub fn argument_key(name: &str) -> Option<String> {
-    (can_name(name) && !name.contains(['[', ']', '\\'])).then(|| name.replace('.', r"\."))
 }
 
 /// The path of the limit that the builder's own controls stand for.
@@ -359,7 +349,7 @@ pub fn recommended(listing: &Listing, tool: &Tool) -> Result<Value> {
         .and_then(presets::text)
     else {
         let mut entry: Value = rating.rule().into_iter().collect();
-        for key in rating.pids.iter().filter_map(|name| argument_key(name)) {
+        for key in rating.pids.iter().filter_map(|name| argument_path(name)) {
             entry["arguments"][key] = json!({"pid": rating.pid_right()});
         }
         return Ok(json!({"tools": {name: entry}}));

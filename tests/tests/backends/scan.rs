@@ -72,6 +72,8 @@ fn guesses_take_the_worst_sign_and_the_draft_acts_on_them() {
             "read",
             "allow",
         ),
+        (tool("getMaps", "target.pid", none.clone()), "read", "allow"),
+        (tool("getFiles", "[0]_pid", none.clone()), "read", "ask"),
         (tool("weather", "city", read_only.clone()), "read", "allow"),
         (tool("save-note", "text", none.clone()), "write", "allow"),
         (tool("execute", "sql", none.clone()), "execute", "ask"),
@@ -107,6 +109,8 @@ fn guesses_take_the_worst_sign_and_the_draft_acts_on_them() {
         drafted(&lab, "getThreads", json!({"processId": 7}))["pids"][0]["pid"],
         7
     );
+    let dotted = drafted(&lab, "getMaps", json!({"target.pid": 8}));
+    assert_eq!(dotted["pids"][0]["pid"], 8);
     assert_eq!(
         drafted(&lab, "save-note", json!({}))["charges"][0]["max"],
         10
@@ -171,6 +175,8 @@ fn resources_templates_and_prompts_are_drafted_from_every_page() {
         "{uri}",
         "dbg://open/{",
         "file:///srv/{+path}",
+        "DBG://My%20Docs/{id}",
+        "dbg://star%2A/{id}",
     ];
     let prompts = ["triage", "*", "x: {}\ndefault: allow", "last"];
     let offers = json!({
@@ -185,6 +191,8 @@ fn resources_templates_and_prompts_are_drafted_from_every_page() {
     for (kind, name, expected) in [
         ("resource", "dbg://z", "allow"),
         ("resource", "dbg://s/7/log", "allow"),
+        ("resource", "DBG://My%20Docs/7", "allow"),
+        ("resource", "dbg://stars/7", "deny"),
         ("resource", "file:///srv/a.c", "ask"),
         ("resource", "file:///etc/passwd", "deny"),
         ("resource", "dbg://s/7/memory", "deny"),

@@ -169,7 +169,7 @@ pub(super) fn key(name: &str) -> Option<String> {
 
 /// Like [`key`], for an argument, whose name is read as a path.
 pub(super) fn argument_key(name: &str) -> Option<String> {
-    key(name).filter(|_| !name.contains(['.', '[', ']', '\\']))
+    key(&crate::catalog::argument_path(name)?)
 }
 
 /// YAML allows these nowhere.

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::draft::{Draft, key};
+use guard_policy::engine::plain_uri;
 use guard_proxy::Offer;
 
 /// What a server lists beside its tools, in its order and with no repeats.
@@ -81,5 +82,11 @@ fn pattern(template: &str) -> Option<String> {
         }
         pattern.push_str(literal);
     }
-    Some(Value::from(pattern).to_string())
+    // A request is matched in its plain form. An escape must not become a wildcard or hidden text.
+    let is_safe = |plain: &String| {
+        plain.matches('*').count() == pattern.matches('*').count()
+            && key(&plain.replace('*', "")).is_some()
+    };
+    let plain = plain_uri(&pattern).filter(is_safe);
+    Some(Value::from(plain.unwrap_or(pattern)).to_string())
 }

@@ -7,11 +7,11 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use super::{Console, host, tool_rules, tools, trial};
+use crate::catalog::can_name;
 use crate::catalog::{Listing, Origin, Tool};
 use crate::console::counted;
 use crate::ui::draft::{Draft, advice};
 use crate::ui::form::{Form, link};
-use crate::ui::rules::can_name;
 use crate::ui::widgets::{self, Tone, badge, code, hidden, lines, message, note, options, paged};
 use guard_audit::clip;
 use guard_policy::{Diagnostic, Severity, presets};

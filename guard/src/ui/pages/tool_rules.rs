@@ -3,8 +3,9 @@
 use maud::{Markup, html};
 use serde_json::Value;
 
+use crate::catalog::argument_path;
 use crate::ui::draft::Draft;
-use crate::ui::rules::{Stance, argument_key, own_limit};
+use crate::ui::rules::{Stance, own_limit};
 use crate::ui::widgets::{Tone, badge, code, hidden, options};
 use guard_audit::clip;
 use guard_policy::edit::in_yaml;
@@ -242,7 +243,7 @@ impl<'a> Argument<'a> {
         let is_list = type_of(own) == "array";
         Self {
             name,
-            key: argument_key(name).map(|key| if is_list { key + ".*" } else { key }),
+            key: argument_path(name).map(|key| if is_list { key + ".*" } else { key }),
             kind: type_of(if is_list { typed(&own["items"]) } else { own }),
             is_list,
             schema,

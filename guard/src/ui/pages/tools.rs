@@ -197,7 +197,7 @@ fn danger(risk: Risk) -> &'static str {
 
 fn recommendation(listing: &Listing, tool: &Tool) -> Result<String> {
     anyhow::ensure!(
-        rules::can_name(&tool.rating.name),
+        crate::catalog::can_name(&tool.rating.name),
         "A policy cannot name this tool exactly, so leave it to `default: deny`."
     );
     let mut editor = Editor::open("", String::new())?;

@@ -22,6 +22,7 @@ pub use housekeeping::is_housekeeping;
 pub use partial::{Undecided, decide_partly};
 pub use sessions::{OwnedSession, SessionOpener, SessionOwners};
 pub use trail::{FailureSigns, Trail};
+pub use uri::plain as plain_uri;
 
 use crate::condition::{Call, Number, Unjudged};
 use crate::entry::{Effect, Entry, Rule, SessionAccess, Verdict};

@@ -28,7 +28,7 @@ fn as_written<'a>(policy: &'a Policy, name: &'a str) -> &'a str {
 }
 
 /// `uri` with its escapes decoded, and its scheme and a web host in lower case.
-fn plain(uri: &str) -> Option<String> {
+pub fn plain(uri: &str) -> Option<String> {
     let mut pieces = uri.split('%');
     let mut bytes = pieces.next()?.as_bytes().to_vec();
     for piece in pieces {
