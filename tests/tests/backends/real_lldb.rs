@@ -136,7 +136,9 @@ const PLACES: &str = "p @|p/x @|e @|expr -A -- @|expr/x -A -- @|expr -A @|dwim-p
     call @|x @|x '@'|x -c1 `@`|x \"`@`\"|x &x`@`|help `@`|me f -e '@' &x &x+1|me reg '@'|di -c1 -s'@'|\
     di -c1 -start '@'|im loo -a '@'|im li -a '@'|so i -a '@'|v @|ta v '@'|l @|l f\" -a \"@|bt @|f @|\
     type summary info @|type format info -- @|type lookup @|re read @|up @|di -n '@'";
-const OPERANDS: [&str; 12] = [
+const OPERANDS: [&str; 14] = [
+    "head->next",
+    "$0",
     "x",
     "x",
     "1",
@@ -189,6 +191,10 @@ fn what_is_judged_inspect_changes_nothing() {
         "expr/x -x -- - 1",
         "type format info -- x",
         "help `x++`",
+        "x head->next",
+        "help `head->next`",
+        "p $0 = $0 + 1",
+        r"x x\ +=\ 1",
         "di -c1 -sx++",
         "l f\" -a \"x++",
         "shell touch mark",

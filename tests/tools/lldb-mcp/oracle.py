@@ -43,7 +43,8 @@ def expansions(lines):
 
 def changes(lines):
     """Whether each line changes the data or registers of `subject`, or makes the file `mark`."""
-    for line in ["settings set target.auto-apply-fixits false", "file subject", "b main", "run"]:
+    run("settings set target.auto-apply-fixits false")
+    for line in ["file subject", "b main", "run", "expression x"]:
         run(line)
     process = lldb.debugger.GetSelectedTarget().process
     module = process.target.modules[0]

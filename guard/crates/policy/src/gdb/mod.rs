@@ -92,6 +92,8 @@ pub enum Unjudged {
     Repeat,
     #[error("the command's name holds a quote, a backtick or a backslash; write it plainly")]
     QuotedName,
+    #[error("a quote is left open, which could hide a command; close it")]
+    OpenQuote,
     #[error("it {}", .0.meaning())]
     Impure(Class),
 }

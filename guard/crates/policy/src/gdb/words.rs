@@ -28,7 +28,7 @@ pub(crate) fn abbreviates(word: &str, name: &str) -> bool {
 /// Words with their quotes removed, as console commands read them.
 ///
 /// `None` for an open quote, and for the backslashes that GDB's releases read differently.
-pub(crate) fn unquoted(text: &str) -> Option<Vec<String>> {
+pub(super) fn unquoted(text: &str) -> Option<Vec<String>> {
     let mut words = Vec::new();
     let mut word: Option<String> = None;
     let mut quote = None;

@@ -25,7 +25,31 @@ pub(super) fn effects(text: &str) -> Vec<Class> {
     if tokens.contains(&Token::String) || tokens.windows(2).any(is_call) {
         effects.push(Class::Call);
     }
+    // A result such as `$0` still refers to the object that it came from.
+    let is_result = |token: &Token| matches!(token, Token::Name(name) if starts_with_digit(name.strip_prefix('$')));
+    if effects.contains(&Class::Register) && tokens.iter().take(2).any(is_result) {
+        effects.retain(|class| *class != Class::Register);
+        effects.push(Class::Write);
+    }
     effects
+}
+
+/// The same where LLDB applies Clang's corrections whatever its settings say. If `head` is a
+/// function, they turn `head->next` into `head()->next`.
+pub(super) fn corrected_effects(text: &str) -> Vec<Class> {
+    let tokens = shared::tokens(text, Syntax::Whole).unwrap_or_default();
+    let takes_member = |pair: &[Token]| match pair {
+        [_, Token::Operator("->")] => true,
+        [Token::Name(name), Token::Operator(".")] => !starts_with_digit(Some(name)),
+        [_, Token::Operator(".")] => true,
+        _ => false,
+    };
+    let call = tokens.windows(2).any(takes_member).then_some(Class::Call);
+    effects(text).into_iter().chain(call).collect()
+}
+
+fn starts_with_digit(name: Option<&str>) -> bool {
+    name.is_some_and(|name| name.starts_with(|c: char| c.is_ascii_digit()))
 }
 
 /// The classes of a text that may be evaluated and cannot be read. What looks like an assignment

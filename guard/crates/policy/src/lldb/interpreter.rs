@@ -1,15 +1,27 @@
 //! Follows LLDB through one command: its backticks, its aliases, its options and what those hold.
 
 use super::commands::{self, Arguments, Definition, Meaning};
-use super::expression::{effects, unread};
+use super::expression::{corrected_effects, effects, unread};
 use super::options::{self, Value};
 use super::shorthand;
+use super::words::unquoted;
 use crate::gdb::arguments::needs_shell;
 use crate::gdb::words::{self, BLANKS};
 use crate::gdb::{Class, Command, MAX_COMMANDS, MAX_DEPTH, Unjudged};
 
 const UNKNOWN: &str = "(unknown)";
 
+/// The commands that leave an expression as it is typed: the first two if the setting
+/// `target.auto-apply-fixits` is off, and the rest because they use no compiler.
+const AS_TYPED: [&str; 5] = [
+    "dwim-print",
+    "expression",
+    "frame variable",
+    "target variable",
+    "watchpoint set variable",
+];
+
+type Effects = fn(&str) -> Vec<Class>;
 type Reading = Result<(), Unjudged>;
 
 /// What one command does, and after it the commands that its options hold.
@@ -19,6 +31,8 @@ struct Reader {
     classes: Vec<Class>,
     pids: Vec<u32>,
     held: Vec<String>,
+    /// What it holds is Python or Lua.
+    holds_script: bool,
 }
 
 pub(super) fn read(text: &str) -> Result<Vec<Command>, Unjudged> {
@@ -44,8 +58,9 @@ fn read_into(found: &mut Vec<Command>, text: &str, depth: usize) -> Reading {
     }
     for text in &reader.held {
         match read_into(found, text, depth + 1) {
-            // The same option holds a line of Python or Lua.
-            Err(Unjudged::QuotedName) => found.push(Command::of(UNKNOWN, Class::Unknown)),
+            Err(Unjudged::QuotedName) if reader.holds_script => {
+                found.push(Command::of(UNKNOWN, Class::Unknown));
+            }
             other => other?,
         }
     }
@@ -112,7 +127,7 @@ impl Reader {
             return text.to_owned();
         }
         for &inside in pieces.iter().skip(1).step_by(2) {
-            self.evaluate(inside);
+            self.evaluate(inside, corrected_effects);
         }
         outside.join("0").trim_matches(BLANKS).to_owned()
     }
@@ -128,7 +143,9 @@ impl Reader {
                 let cut = split_raw(rest).filter(|_| !has_format && !definition.flags.is_empty());
                 let (options, expression) = cut.unwrap_or(("", rest));
                 self.words(definition, options)?;
-                self.evaluate(expression);
+                if !(expression.is_empty() && definition.name == "thread return") {
+                    self.evaluate(expression, effects_in(definition));
+                }
             }
             _ => self.words(definition, rest)?,
         }
@@ -137,7 +154,7 @@ impl Reader {
     }
 
     /// With no text, `expression` waits for lines of it, and a pair of backticks vanishes.
-    fn evaluate(&mut self, expression: &str) {
+    fn evaluate(&mut self, expression: &str, effects: Effects) {
         match expression.trim_matches(BLANKS) {
             "" => self.classes.push(Class::Unknown),
             text => self.classes.extend(effects(text)),
@@ -145,7 +162,11 @@ impl Reader {
     }
 
     fn words(&mut self, definition: &Definition, text: &str) -> Reading {
-        let words = words::unquoted(text);
+        let words = unquoted(text);
+        // LLDB ends an open quote at the end of the line.
+        if words.is_none() && definition.flags.iter().any(|it| it.value == Value::Command) {
+            return Err(Unjudged::OpenQuote);
+        }
         let parsed = (words.as_deref()).and_then(|it| options::parse(&definition.flags, it));
         let Some(parsed) = parsed else {
             self.classes.extend(unread(text));
@@ -154,13 +175,22 @@ impl Reader {
         for (flag, value) in parsed.options {
             self.classes.extend(flag.class);
             match flag.value {
+                Value::Name if flag.long == "script-type" => {
+                    self.holds_script = !words::abbreviates(&value.to_lowercase(), "command");
+                }
                 Value::Nothing | Value::Name | Value::OptionalName => {}
-                Value::Expression => self.classes.extend(effects(value)),
+                // A breakpoint's condition is compiled just once, so nothing corrects it.
+                Value::Expression
+                    if flag.long == "condition" && definition.name.starts_with("breakpoint") =>
+                {
+                    self.classes.extend(effects(value));
+                }
+                Value::Expression => self.classes.extend(corrected_effects(value)),
                 Value::Command => self.held.push(value.to_owned()),
                 Value::Pid => self.pids.push(words::pid(value).ok_or(Unjudged::NoPid)?),
             }
         }
-        let operands = parsed.operands.into_iter();
+        let (operands, effects) = (parsed.operands.into_iter(), effects_in(definition));
         match definition.arguments {
             Arguments::Expressions => self.classes.extend(operands.flat_map(effects)),
             Arguments::Address => self.classes.extend(operands.take(1).flat_map(effects)),
@@ -169,6 +199,13 @@ impl Reader {
             _ => {}
         }
         Ok(())
+    }
+}
+
+fn effects_in(definition: &Definition) -> Effects {
+    match AS_TYPED.contains(&definition.name) {
+        true => effects,
+        false => corrected_effects,
     }
 }
 

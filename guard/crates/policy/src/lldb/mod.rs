@@ -10,6 +10,7 @@ mod options;
 mod shorthand;
 #[cfg(test)]
 mod tests;
+mod words;
 
 use crate::gdb::{Command, MAX_LENGTH, Unjudged, is_control};
 

@@ -19,7 +19,7 @@ pub(super) enum Value {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Flag {
     short: Option<char>,
-    long: &'static str,
+    pub long: &'static str,
     pub value: Value,
     /// What giving it adds to the command's own class.
     pub class: Option<Class>,

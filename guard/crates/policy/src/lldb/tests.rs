@@ -41,6 +41,11 @@ fn everyday_commands_have_one_class() {
         re read rip => inspect
         image lookup -rn ^f.*(int) => inspect
         di -n 'operator++' => inspect
+        image lookup --regex --name 'foo\(int\)' => inspect
+        v node.next->value => inspect
+        file my\ prog => load
+        thread return => register
+        b -n f -c 'node->value == 1' => breakpoint
         l src/c++/a.cc:3 => inspect
         display x => inspect
         b => inspect
@@ -69,6 +74,13 @@ fn an_effect_is_found_wherever_lldb_evaluates() {
         e --x => write
         expr/x -A -- -x => write
         p $rax = 1 => register
+        p $rax = $0 => register
+        p $0 = 1 => write
+        p ++$12 => write
+        x head->next => call
+        help `head.next` => call
+        w s e -- &head->value => breakpoint call
+        x x\ =\ 1 => write
         call f(1) => call
         po x => call
         v -d run-target x => call
@@ -129,6 +141,7 @@ fn an_attach_gives_its_pid_or_is_refused() {
         "process attach --pi=64",
         "platform process attach -pid '64'",
         "target stop-hook add -o 'attach 64'",
+        r"b -n f -C attach\ 64",
     ] {
         let pids: Vec<_> = classify(text)
             .unwrap()
@@ -159,6 +172,8 @@ fn a_text_that_could_hide_its_command_is_refused() {
         ("!!", Unjudged::Repeat),
         ("'attach' 64", Unjudged::QuotedName),
         ("process at\"tach\" -p 64", Unjudged::QuotedName),
+        ("ta stop-hook add -o \"'attach' 64\"", Unjudged::QuotedName),
+        ("b -n f -C 'attach 64", Unjudged::OpenQuote),
         ("bt\nshell id", Unjudged::ControlCharacter),
         (
             &format!("b -n f{}", " -C bt".repeat(5000)),

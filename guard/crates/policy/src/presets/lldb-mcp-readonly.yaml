@@ -1,6 +1,7 @@
 # lldb-mcp for looking only: open a program or a core file, or attach to a process, read, and let go.
 #
-# A process is paused while it is attached. Nothing here changes its data or calls its functions.
+# A process is paused while it is attached. No assignment or call may be typed, but reading can
+# still run a C++ program's operators and methods.
 version: "1"
 description: LLDB's lldb-mcp for reading files and processes
 extends: lldb-mcp

@@ -79,10 +79,10 @@ tools:
       - counter: memory_write
         when:
           - any_of:
-              - {path: args.location, op: regex, value: '(\*|\bif?\b).*(<<=|>>=|[^=!<>]=[^=]|\+\+|--)'}
+              - {path: args.location, op: regex, value: '(\*|\bif?\b).*(<<=|>>=|[^=!<>]=[^=]|\+\+|--|\b(and|x?or)_eq\b)'}
               - all_of:
                   - {path: args.condition, op: exists, value: true}
-                  - {path: args.condition, op: regex, value: '(<<=|>>=|[^=!<>]=[^=]|\+\+|--)'}
+                  - {path: args.condition, op: regex, value: '(<<=|>>=|[^=!<>]=[^=]|\+\+|--|\b(and|x?or)_eq\b)'}
     log_arguments: [location, condition]
 
   # Stepping and reading are never capped.

@@ -60,10 +60,10 @@ tools:
       - counter: memory_write
         when:
           - any_of:
-              - {path: args.location, op: regex, value: &assigning '(^|[\s"])(\*|-c\s|if\s).*(<<=|>>=|[^=!<>]=[^=]|\+\+|--)'}
+              - {path: args.location, op: regex, value: &assigning '(^|[\s"])(\*|-c\s|if\s).*(<<=|>>=|[^=!<>]=[^=]|\+\+|--|\b(and|x?or)_eq\b)'}
               - all_of:
                   - {path: args.condition, op: exists, value: true}
-                  - {path: args.condition, op: regex, value: '(<<=|>>=|[^=!<>]=[^=]|\+\+|--)'}
+                  - {path: args.condition, op: regex, value: '(<<=|>>=|[^=!<>]=[^=]|\+\+|--|\b(and|x?or)_eq\b)'}
     log_arguments: [location, condition]
   until:
     risk: execute
