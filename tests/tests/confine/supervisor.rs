@@ -302,6 +302,23 @@ fn listed_destinations_answer_and_an_outsiders_socket_in_the_workspace_does_not(
 }
 
 #[test]
+fn a_socket_that_an_earlier_run_left_is_seen_to_be_stale() {
+    let program = "import socket
+for name in ['stale', 'live']: print('=>', socket.socket(socket.AF_UNIX).connect_ex(name))";
+    let unguarded = (UserLab::plain(4001), Vec::new());
+    for (user, guard) in each_case(&[]).into_iter().chain([unguarded]) {
+        let mut command = python(in_new_workspace(&user, &guard), program);
+        let [stale, live] = ["work/stale", "work/live"].map(|name| user.lab.path(name));
+        drop(UnixListener::bind(&stale).unwrap());
+        std::os::unix::fs::chown(stale, Some(user.uid), None).unwrap();
+        serve_at(&live);
+        let live = if guard.is_empty() { 0 } else { libc::EACCES };
+        let expected = [libc::ECONNREFUSED, live].map(|errno| errno.to_string());
+        assert_eq!(results(&mut command), expected, "{guard:?}");
+    }
+}
+
+#[test]
 fn an_address_beyond_the_loopback_is_relayed() {
     let script = r#"ip link set lo up && ip address add 192.0.2.1 dev lo && ip address add 2001:db8::1 dev lo nodad || exit
         socat TCP6-LISTEN:7,fork,ipv6only=0 EXEC:cat & trap "kill $!" EXIT

@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 
 use libc::{
@@ -272,9 +273,17 @@ impl Sockets {
         match metadata.file_type().is_socket() {
             false => Err(Errno::ECONNREFUSED.into()),
             true if access.is_own(&metadata) || listed(&path).is_some() => Ok(file),
+            // Programs take this error as leave to replace what an earlier run left.
+            true if is_stale(&file) => Err(Errno::ECONNREFUSED.into()),
             true => Err(Failure::denied(Operation::UnixSocket, path.display())),
         }
     }
+}
+
+/// Whether no socket is bound to this file. Connecting a datagram socket tells, and reaches no server.
+fn is_stale(file: &File) -> bool {
+    let tried = UnixDatagram::unbound().and_then(|probe| probe.connect(by_descriptor(file)));
+    tried.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 /// The domain's socket that a connection from `from` to `address` would reach on the host's network.
