@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -154,6 +155,9 @@ pub fn in_sandbox(lab: &Lab, verb: &str) -> Command {
     // A folder that holds the home folder does not become the workspace.
     guard.env("HOME", "/nonexistent");
     guard.args([verb, "--enforce", "landlock", "--sandbox"]);
+    // Root's private place goes by the domain's name, and tests run side by side.
+    let test = BuildHasherDefault::<DefaultHasher>::new().hash_one(std::thread::current().name());
+    guard.args(["--name", &format!("test-{test:x}")]);
     guard
 }
 

@@ -30,10 +30,20 @@ fn run(session: &mut Session, command: &str) -> String {
     session.passes("command", &typed(command))
 }
 
-/// A command that resumes the program returns before the program stops.
-fn wait_until_stopped(session: &mut Session, place: &str) {
-    let is_there = || run(session, "bt 1").contains(place).then_some(());
-    wait_for("the program to stop", is_there);
+/// Such a command returns before the program stops, and LLDB 22 can deadlock if the next one comes
+/// while it prints the stop. So this waits for that print.
+fn resume(session: &mut Session, command: &str) {
+    let stops = |session: &Session| session.0.stderr().matches("stop reason").count();
+    let before = stops(session);
+    run(session, command);
+    wait_for("a stop", || (stops(session) > before).then_some(()));
+}
+
+fn run_to_f(session: &mut Session) {
+    run(session, "file subject");
+    run(session, "b f");
+    resume(session, "run");
+    assert!(run(session, "bt 1").contains("f(argument=5)"));
 }
 
 #[test]
@@ -59,10 +69,7 @@ fn a_program_is_debugged_in_a_sandbox_by_root_and_by_a_plain_user() {
         guard.args(["--sandbox", "--read", "../llvm", "--", "../llvm/lldb-mcp"]);
         let mut session = Session(Client::spawn(&mut guard));
         session.0.initialize();
-        for command in ["file subject", "b f", "run"] {
-            run(&mut session, command);
-        }
-        wait_until_stopped(&mut session, "f(argument=5)");
+        run_to_f(&mut session);
         assert!(run(&mut session, "p x = 41 + 1").contains("42"));
         run(&mut session, "shell touch mark");
         assert!(lab.path("work/mark").exists());
@@ -78,10 +85,7 @@ fn what_is_typed_is_charged_and_logged_with_its_classes() {
     subject(&lab);
     let mut session = open(&lab, "lldb-mcp", "landlock");
     assert!(always_refused(&lab, "lldb-mcp", &session.0.tools()).is_empty());
-    for command in ["file subject", "b f", "run"] {
-        run(&mut session, command);
-    }
-    wait_until_stopped(&mut session, "f(argument=5)");
+    run_to_f(&mut session);
     assert!(run(&mut session, "script print(6 * 7)").contains("42"));
     let target = json!({"uri": "lldb://debugger/1/target/0"});
     let described = session.0.request("resources/read", target);
@@ -95,7 +99,7 @@ fn what_is_typed_is_charged_and_logged_with_its_classes() {
     }
     assert!(run(&mut session, "p x").contains("109"));
     for _ in 0..=CAP {
-        run(&mut session, "si");
+        resume(&mut session, "si");
     }
     session.assert_capped("pause", CAP, "command", &typed("proc int"));
     session.assert_capped("detach", CAP, "command", &typed("det"));

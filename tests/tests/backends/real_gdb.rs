@@ -392,7 +392,8 @@ fn ordinary_names_of_files_and_symbols_are_names() {
     }
     cases.push(("breakpoint", "delete".to_owned(), ""));
     cases.push(("write", "list 1,*x++".to_owned(), ""));
-    cases.push(("call", "disassemble none()".to_owned(), "No function"));
+    // GDB 13 makes the call, but cannot put the registers back on a processor with AMX.
+    cases.push(("call", "disassemble none()".to_owned(), "x is 1"));
 
     let texts: Vec<_> = cases.iter().map(|(_, text, _)| text.clone()).collect();
     for (reading, (class, text, _)) in classify(&lab, &[], &texts).iter().zip(&cases) {

@@ -260,7 +260,7 @@ fn a_hostile_listing_stays_text() {
     assert_eq!(ran.code, 0, "{ran:?}");
     assert!(!(ran.stderr + &ran.stdout).contains('\u{1b}'));
     lab.write("draft.yaml", ran.stdout);
-    assert_eq!(drafted(&lab, "get_twice", json!({}))["decision"], "allow");
+    assert_eq!(drafted(&lab, "get_twice", json!({}))["decision"], "ask");
     assert_eq!(drafted(&lab, "get_more", json!({}))["decision"], "deny");
 }
 

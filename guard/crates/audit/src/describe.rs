@@ -207,9 +207,6 @@ impl Display for Summary<'_> {
                 };
                 let calls: Vec<_> = calls.iter().map(|call| format!("#{call}")).collect();
                 write!(out, "{verb} {denial}")?;
-                if denial.passive {
-                    write!(out, " (routine)")?;
-                }
                 match link {
                     Link::Call => write!(out, ", during {}", calls.join(" ")),
                     Link::Uncertain => {
