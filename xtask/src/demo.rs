@@ -12,13 +12,18 @@ use crate::vm::{self, quoted};
 const CLIENT: &str = "xtask/demo/demo.py";
 
 pub fn on_the_host() -> Result<()> {
-    let tools = tools::install(&["gdb-mcp".into()])?;
     cargo()
         .args(["build", "--locked", "--bin", "guard"])
         .run()?;
+    with_binary("guard")
+}
+
+/// Runs the demo on the host with a binary that is built already.
+pub fn with_binary(name: &str) -> Result<()> {
+    let tools = tools::install(&["gdb-mcp".into()])?;
     Command::new(tools.join("gdb-mcp/venv/bin/python"))
         .arg(workspace().join(CLIENT))
-        .arg(workspace().join("target/debug/guard"))
+        .arg(workspace().join("target/debug").join(name))
         .arg(tools.join("gdb-mcp"))
         .arg("auto")
         .run()

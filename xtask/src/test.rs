@@ -77,7 +77,7 @@ pub fn everything() -> Result<()> {
     let mut host = cargo();
     host.args(["test", "--locked", "--no-fail-fast", "--features", "tools"]);
     host.env("GUARD_TEST_TOOLS", tools).run()?;
-    crate::demo::on_the_host()?;
+    crate::demo::with_binary("guard-under-test")?;
     in_every_guest()
 }
 
