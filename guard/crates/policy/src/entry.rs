@@ -25,7 +25,7 @@ pub struct Entry {
     /// The arguments that are PIDs, with the rights that the call needs on them.
     pub pids: Vec<(ArgumentPath, Rights)>,
     /// The arguments that are GDB commands.
-    pub commands: Vec<ArgumentPath>,
+    pub gdb_commands: Vec<ArgumentPath>,
     /// The arguments that are LLDB commands.
     pub lldb_commands: Vec<ArgumentPath>,
     pub effect: Option<Effect>,
@@ -70,7 +70,7 @@ impl Entry {
 
     /// The arguments that are commands, each with the debugger that reads it.
     pub fn typed(&self) -> impl Iterator<Item = (&ArgumentPath, Debugger)> {
-        let gdb = self.commands.iter().map(|path| (path, Debugger::Gdb));
+        let gdb = self.gdb_commands.iter().map(|path| (path, Debugger::Gdb));
         gdb.chain(self.lldb_commands.iter().map(|path| (path, Debugger::Lldb)))
     }
 }

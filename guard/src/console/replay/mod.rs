@@ -35,7 +35,7 @@ pub struct Findings {
     pub changes: u64,
     /// The first of them.
     pub changed: Vec<Change>,
-    pub unjudged: Vec<Unjudged>,
+    pub unjudged: Vec<UnjudgedCalls>,
 }
 
 #[derive(Serialize)]
@@ -57,7 +57,7 @@ pub struct Change {
 }
 
 #[derive(Serialize)]
-pub struct Unjudged {
+pub struct UnjudgedCalls {
     pub name: String,
     pub why: String,
     pub calls: u64,
@@ -110,7 +110,7 @@ pub fn replay(
     for question in std::mem::take(&mut replay.questions) {
         replay.give_up(question);
     }
-    let group = |((name, why), calls)| Unjudged { name, why, calls };
+    let group = |((name, why), calls)| UnjudgedCalls { name, why, calls };
     replay.findings.unjudged = replay.unjudged.into_iter().map(group).collect();
     Ok(replay.findings)
 }

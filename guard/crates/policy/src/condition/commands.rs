@@ -14,7 +14,7 @@ pub enum Debugger {
 }
 
 impl Debugger {
-    pub fn classify(self, text: &str) -> Result<Vec<Command>, gdb::Unjudged> {
+    pub fn classify(self, text: &str) -> Result<Vec<Command>, gdb::Unclassified> {
         match self {
             Self::Gdb => gdb::classify(text),
             Self::Lldb => lldb::classify(text),

@@ -2,7 +2,7 @@
 
 use super::commands::Definition;
 use super::words::{self, BLANKS, abbreviates, first_word};
-use super::{Unjudged, machine};
+use super::{Unclassified, machine};
 
 pub(super) fn split(definition: Definition, rest: &str) -> Option<Vec<String>> {
     if definition.name.starts_with('-') {
@@ -12,13 +12,13 @@ pub(super) fn split(definition: Definition, rest: &str) -> Option<Vec<String>> {
     }
 }
 
-pub(super) fn attached_pid(definition: Definition, rest: &str) -> Result<u32, Unjudged> {
+pub(super) fn attached_pid(definition: Definition, rest: &str) -> Result<u32, Unclassified> {
     let number = rest.strip_suffix('&').unwrap_or(rest).trim_matches(BLANKS);
     // pwndbg reads a leading zero as decimal, and GDB as octal.
     let ambiguous = definition.name == "attachp" && !number.starts_with(|c| matches!(c, '1'..='9'));
     words::pid(number)
         .filter(|_| !ambiguous)
-        .ok_or(Unjudged::NoPid)
+        .ok_or(Unclassified::NoPid)
 }
 
 /// Quotes protect nothing here: pwndbg removes them before the shell sees the line.

@@ -8,7 +8,7 @@ use super::commands::{self, Arguments, Definition};
 use super::expression::{Syntax, effects};
 use super::words::{self, BLANKS, abbreviates, c_string, command_word, first_word};
 use super::{
-    Class, Command, MAX_COMMANDS, MAX_DEPTH, Unjudged, Writes, is_control, location, machine,
+    Class, Command, MAX_COMMANDS, MAX_DEPTH, Unclassified, Writes, is_control, location, machine,
     pwndbg, writes,
 };
 
@@ -56,7 +56,7 @@ const REPEAT: Command = Command {
     ..UNKNOWN
 };
 
-type Reading = Result<(), Unjudged>;
+type Reading = Result<(), Unclassified>;
 
 #[derive(Default)]
 struct Reader {
@@ -64,18 +64,18 @@ struct Reader {
     depth: usize,
 }
 
-pub(super) fn read(text: &str) -> Result<Vec<Command>, Unjudged> {
+pub(super) fn read(text: &str) -> Result<Vec<Command>, Unclassified> {
     let mut reader = Reader::default();
     let mut previous = vec![REPEAT];
     let mut in_python = false;
     for line in text.strip_suffix('\n').unwrap_or(text).split('\n') {
         let line = line.strip_suffix('\r').unwrap_or(line);
         if line.contains(is_control) {
-            return Err(Unjudged::ControlCharacter);
+            return Err(Unclassified::ControlCharacter);
         }
         let line = line.trim_matches(BLANKS);
         if line.ends_with('\\') {
-            return Err(Unjudged::Continuation);
+            return Err(Unclassified::Continuation);
         } else if in_python {
             in_python = line != "end";
         } else if line.is_empty() {
@@ -165,7 +165,7 @@ impl Reader {
 
     fn command(&mut self, definition: Definition, rest: &str) -> Reading {
         if self.depth == MAX_DEPTH {
-            return Err(Unjudged::TooDeep);
+            return Err(Unclassified::TooDeep);
         }
         self.depth += 1;
         let start = self.found.len();
@@ -296,7 +296,7 @@ impl Reader {
     fn built(&mut self, line: &str, read: fn(&mut Self, &str) -> Reading) -> Reading {
         let line = line.trim_end_matches('\n');
         if line.contains(is_control) {
-            return Err(Unjudged::ControlCharacter);
+            return Err(Unclassified::ControlCharacter);
         }
         read(self, line)
     }
@@ -433,7 +433,7 @@ impl Reader {
 
     fn report(&mut self, command: Command) -> Reading {
         if self.found.len() == MAX_COMMANDS {
-            return Err(Unjudged::TooMany);
+            return Err(Unclassified::TooMany);
         }
         self.found.push(command);
         Ok(())

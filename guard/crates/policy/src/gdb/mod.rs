@@ -73,7 +73,7 @@ impl Command {
 
 /// Why a text gets no verdict, or is not pure. The messages quote none of the text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unjudged {
+pub enum Unclassified {
     #[error("it is longer than {} MiB; put a long script in a file", MAX_LENGTH >> 20)]
     TooLong,
     #[error("it holds a line break or another control character")]
@@ -99,29 +99,29 @@ pub enum Unjudged {
 }
 
 /// Everything that GDB would do on reading `text`, at its console or as GDB/MI.
-pub fn classify(text: &str) -> Result<Vec<Command>, Unjudged> {
+pub fn classify(text: &str) -> Result<Vec<Command>, Unclassified> {
     if text.len() > MAX_LENGTH {
-        return Err(Unjudged::TooLong);
+        return Err(Unclassified::TooLong);
     }
     console::read(text)
 }
 
 /// Checks that an expression or a location only reads, even if a server pastes it into a command.
-pub fn expression_is_pure(text: &str) -> Result<(), Unjudged> {
+pub fn expression_is_pure(text: &str) -> Result<(), Unclassified> {
     if text.len() > MAX_LENGTH {
-        return Err(Unjudged::TooLong);
+        return Err(Unclassified::TooLong);
     }
     if text.contains(is_control) {
-        return Err(Unjudged::ControlCharacter);
+        return Err(Unclassified::ControlCharacter);
     }
     if text.contains('\\') || !expression::has_only_plain_strings(text) {
-        return Err(Unjudged::Quoting);
+        return Err(Unclassified::Quoting);
     }
     if location::is_file_and_line(text) {
         return Ok(());
     }
     match expression::effects(text, expression::Syntax::Pasted).first() {
-        Some(&effect) => Err(Unjudged::Impure(effect)),
+        Some(&effect) => Err(Unclassified::Impure(effect)),
         None => Ok(()),
     }
 }

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::{Class, Unjudged, classify, expression_is_pure};
+use super::{Class, Unclassified, classify, expression_is_pure};
 
 #[track_caller]
 fn assert_classes(expected: &str, texts: &[&str]) {
@@ -153,7 +153,7 @@ fn a_name_may_run_on_through_angle_brackets() {
     );
     assert_eq!(
         expression_is_pure("*$a<b>=7"),
-        Err(Unjudged::Impure(Class::Write))
+        Err(Unclassified::Impure(Class::Write))
     );
 }
 
@@ -172,7 +172,7 @@ fn lines_after_a_block_that_may_not_open_are_commands() {
     }
     assert_eq!(
         classify("python\nen\\\nd\nattach 64"),
-        Err(Unjudged::Continuation)
+        Err(Unclassified::Continuation)
     );
 }
 
@@ -258,7 +258,7 @@ fn an_attach_without_a_plain_pid_gets_no_verdict() {
         "attachp 0100",
         "eval \"attach %d\", 64",
     ] {
-        assert_eq!(classify(text), Err(Unjudged::NoPid), "{text:?}");
+        assert_eq!(classify(text), Err(Unclassified::NoPid), "{text:?}");
     }
 }
 
@@ -308,14 +308,17 @@ fn a_word_of_both_gdb_and_pwndbg_counts_as_both() {
 
 #[test]
 fn text_that_gdb_could_cut_differently_gets_no_verdict() {
-    assert_eq!(classify("bt\rshell id"), Err(Unjudged::ControlCharacter));
+    assert_eq!(
+        classify("bt\rshell id"),
+        Err(Unclassified::ControlCharacter)
+    );
     assert_eq!(
         classify("eval \"bt\\nshell id\""),
-        Err(Unjudged::ControlCharacter)
+        Err(Unclassified::ControlCharacter)
     );
-    assert_eq!(classify("p x\\"), Err(Unjudged::Continuation));
-    assert_eq!(classify(&"taas ".repeat(100)), Err(Unjudged::TooDeep));
-    assert_eq!(classify(&"bt\n".repeat(5000)), Err(Unjudged::TooMany));
+    assert_eq!(classify("p x\\"), Err(Unclassified::Continuation));
+    assert_eq!(classify(&"taas ".repeat(100)), Err(Unclassified::TooDeep));
+    assert_eq!(classify(&"bt\n".repeat(5000)), Err(Unclassified::TooMany));
 }
 
 #[test]
@@ -333,10 +336,10 @@ fn addresses_and_locations_are_pure() {
         assert_eq!(expression_is_pure(text), Ok(()), "{text:?}");
     }
     for (text, reason) in [
-        ("$sp\nshell id", Unjudged::ControlCharacter),
-        ("(x=1)", Unjudged::Impure(Class::Write)),
-        ("f(1)", Unjudged::Impure(Class::Call)),
-        ("-o $_streq(a, \"x=1\" )", Unjudged::Quoting),
+        ("$sp\nshell id", Unclassified::ControlCharacter),
+        ("(x=1)", Unclassified::Impure(Class::Write)),
+        ("f(1)", Unclassified::Impure(Class::Call)),
+        ("-o $_streq(a, \"x=1\" )", Unclassified::Quoting),
     ] {
         assert_eq!(expression_is_pure(text), Err(reason), "{text:?}");
     }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use super::options::Flag;
 use crate::gdb::words::{abbreviates, first_word};
-use crate::gdb::{Class, Unjudged};
+use crate::gdb::{Class, Unclassified};
 
 /// What a command makes of the text after its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,13 +109,13 @@ pub(super) struct Resolved<'a> {
     pub rest: &'a str,
 }
 
-pub(super) fn resolve(mut line: &str) -> Result<Resolved<'_>, Unjudged> {
+pub(super) fn resolve(mut line: &str) -> Result<Resolved<'_>, Unclassified> {
     let mut level = &*TOP;
     loop {
         let (word, rest) = first_word(line);
         // LLDB has two parsers for such a word, and tries the second if the first finds nothing.
         if word.contains(['"', '\'', '`', '\\']) {
-            return Err(Unjudged::QuotedName);
+            return Err(Unclassified::QuotedName);
         }
         let (name, format) = word.split_once('/').unwrap_or((word, ""));
         let has_format = name != word;

@@ -7,7 +7,7 @@ use super::shorthand;
 use super::words::unquoted;
 use crate::gdb::arguments::needs_shell;
 use crate::gdb::words::{self, BLANKS};
-use crate::gdb::{Class, Command, MAX_COMMANDS, MAX_DEPTH, Unjudged};
+use crate::gdb::{Class, Command, MAX_COMMANDS, MAX_DEPTH, Unclassified};
 
 const UNKNOWN: &str = "(unknown)";
 
@@ -22,7 +22,7 @@ const AS_TYPED: [&str; 5] = [
 ];
 
 type Effects = fn(&str) -> Vec<Class>;
-type Reading = Result<(), Unjudged>;
+type Reading = Result<(), Unclassified>;
 
 /// What one command does, and after it the commands that its options hold.
 #[derive(Default)]
@@ -35,7 +35,7 @@ struct Reader {
     holds_script: bool,
 }
 
-pub(super) fn read(text: &str) -> Result<Vec<Command>, Unjudged> {
+pub(super) fn read(text: &str) -> Result<Vec<Command>, Unclassified> {
     let mut found = Vec::new();
     read_into(&mut found, text, 0)?;
     Ok(found)
@@ -44,9 +44,9 @@ pub(super) fn read(text: &str) -> Result<Vec<Command>, Unjudged> {
 fn read_into(found: &mut Vec<Command>, text: &str, depth: usize) -> Reading {
     let line = text.trim_matches(BLANKS);
     if depth > MAX_DEPTH {
-        return Err(Unjudged::TooDeep);
+        return Err(Unclassified::TooDeep);
     } else if line.is_empty() || line.starts_with('!') {
-        return Err(Unjudged::Repeat);
+        return Err(Unclassified::Repeat);
     } else if line.starts_with('#') {
         return Ok(());
     }
@@ -54,11 +54,11 @@ fn read_into(found: &mut Vec<Command>, text: &str, depth: usize) -> Reading {
     reader.line(line, false)?;
     found.extend(reader.commands());
     if found.len() > MAX_COMMANDS {
-        return Err(Unjudged::TooMany);
+        return Err(Unclassified::TooMany);
     }
     for text in &reader.held {
         match read_into(found, text, depth + 1) {
-            Err(Unjudged::QuotedName) if reader.holds_script => {
+            Err(Unclassified::QuotedName) if reader.holds_script => {
                 found.push(Command::of(UNKNOWN, Class::Unknown));
             }
             other => other?,
@@ -95,12 +95,12 @@ impl Reader {
             Meaning::Command(definition) => {
                 self.name = Some(definition.name);
                 if definition.class == Class::Attach && rest.contains('`') {
-                    return Err(Unjudged::NoPid);
+                    return Err(Unclassified::NoPid);
                 }
                 let rest = self.without_backticks(rest);
                 self.command(definition, &rest, has_format)?;
                 if definition.class == Class::Attach && self.pids.is_empty() {
-                    return Err(Unjudged::NoPid);
+                    return Err(Unclassified::NoPid);
                 }
             }
         }
@@ -165,7 +165,7 @@ impl Reader {
         let words = unquoted(text);
         // LLDB ends an open quote at the end of the line.
         if words.is_none() && definition.flags.iter().any(|it| it.value == Value::Command) {
-            return Err(Unjudged::OpenQuote);
+            return Err(Unclassified::OpenQuote);
         }
         let parsed = (words.as_deref()).and_then(|it| options::parse(&definition.flags, it));
         let Some(parsed) = parsed else {
@@ -187,7 +187,9 @@ impl Reader {
                 }
                 Value::Expression => self.classes.extend(corrected_effects(value)),
                 Value::Command => self.held.push(value.to_owned()),
-                Value::Pid => self.pids.push(words::pid(value).ok_or(Unjudged::NoPid)?),
+                Value::Pid => self
+                    .pids
+                    .push(words::pid(value).ok_or(Unclassified::NoPid)?),
             }
         }
         let (operands, effects) = (parsed.operands.into_iter(), effects_in(definition));

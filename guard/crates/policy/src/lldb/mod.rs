@@ -12,18 +12,18 @@ mod shorthand;
 mod tests;
 mod words;
 
-use crate::gdb::{Command, MAX_LENGTH, Unjudged, is_control};
+use crate::gdb::{Command, MAX_LENGTH, Unclassified, is_control};
 
 /// Everything that LLDB would do on being handed `text` as one command.
 ///
 /// LLDB does not cut such a text into lines, and its parsers differ on whether a line break is a
 /// blank. So a text with one gets no verdict.
-pub fn classify(text: &str) -> Result<Vec<Command>, Unjudged> {
+pub fn classify(text: &str) -> Result<Vec<Command>, Unclassified> {
     if text.len() > MAX_LENGTH {
-        return Err(Unjudged::TooLong);
+        return Err(Unclassified::TooLong);
     }
     if text.contains(is_control) {
-        return Err(Unjudged::ControlCharacter);
+        return Err(Unclassified::ControlCharacter);
     }
     interpreter::read(text)
 }

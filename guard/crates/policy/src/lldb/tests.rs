@@ -161,25 +161,28 @@ fn an_attach_gives_its_pid_or_is_refused() {
         "process attach -p 0b11",
         "b -n f -C 'attach sshd'",
     ] {
-        assert_eq!(classify(text), Err(Unjudged::NoPid), "{text}");
+        assert_eq!(classify(text), Err(Unclassified::NoPid), "{text}");
     }
 }
 
 #[test]
 fn a_text_that_could_hide_its_command_is_refused() {
     for (text, why) in [
-        (" ", Unjudged::Repeat),
-        ("!!", Unjudged::Repeat),
-        ("'attach' 64", Unjudged::QuotedName),
-        ("process at\"tach\" -p 64", Unjudged::QuotedName),
-        ("ta stop-hook add -o \"'attach' 64\"", Unjudged::QuotedName),
-        ("b -n f -C 'attach 64", Unjudged::OpenQuote),
-        ("bt\nshell id", Unjudged::ControlCharacter),
+        (" ", Unclassified::Repeat),
+        ("!!", Unclassified::Repeat),
+        ("'attach' 64", Unclassified::QuotedName),
+        ("process at\"tach\" -p 64", Unclassified::QuotedName),
+        (
+            "ta stop-hook add -o \"'attach' 64\"",
+            Unclassified::QuotedName,
+        ),
+        ("b -n f -C 'attach 64", Unclassified::OpenQuote),
+        ("bt\nshell id", Unclassified::ControlCharacter),
         (
             &format!("b -n f{}", " -C bt".repeat(5000)),
-            Unjudged::TooMany,
+            Unclassified::TooMany,
         ),
-        (&"p".repeat(MAX_LENGTH + 1), Unjudged::TooLong),
+        (&"p".repeat(MAX_LENGTH + 1), Unclassified::TooLong),
     ] {
         assert_eq!(classify(text), Err(why), "{text:.40}");
     }

@@ -73,7 +73,7 @@ impl Reader {
         if let Some(rules) = fields.get("rules").filter(|node| !node.is_null()) {
             self.intercept_rules(rules, id, entry);
         }
-        entry.commands = command_paths(entry, Debugger::Gdb);
+        entry.gdb_commands = command_paths(entry, Debugger::Gdb);
         entry.lldb_commands = command_paths(entry, Debugger::Lldb);
     }
 
