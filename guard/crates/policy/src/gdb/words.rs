@@ -1,5 +1,8 @@
 //! The ways in which GDB cuts a line into pieces.
 
+use std::iter::Peekable;
+use std::str::Chars;
+
 pub(crate) const BLANKS: [char; 2] = [' ', '\t'];
 
 /// The command's name at the start of `line`, and the rest.
@@ -29,15 +32,25 @@ pub(crate) fn abbreviates(word: &str, name: &str) -> bool {
 ///
 /// `None` for an open quote, and for the backslashes that GDB's releases read differently.
 pub(super) fn unquoted(text: &str) -> Option<Vec<String>> {
+    split_quoted(text, |rest, quote| {
+        rest.next_if(|next| quote != Some('\'') && matches!(next, '"' | '\\'))
+    })
+}
+
+/// Cuts `text` at the blanks outside quotes. `escape` gets what follows a backslash and the open
+/// quote, and gives the character that is meant. `None` for an open quote, or if `escape` gives none.
+pub(crate) fn split_quoted(
+    text: &str,
+    escape: impl Fn(&mut Peekable<Chars<'_>>, Option<char>) -> Option<char>,
+) -> Option<Vec<String>> {
     let mut words = Vec::new();
     let mut word: Option<String> = None;
     let mut quote = None;
-    let mut characters = text.chars();
+    let mut characters = text.chars().peekable();
     while let Some(character) = characters.next() {
         match (character, quote) {
-            ('\\', Some('\'')) => return None,
             ('\\', _) => {
-                let escaped = characters.next().filter(|c| matches!(c, '"' | '\\'))?;
+                let escaped = escape(&mut characters, quote)?;
                 word.get_or_insert_default().push(escaped);
             }
             (' ' | '\t', None) => words.extend(word.take()),
