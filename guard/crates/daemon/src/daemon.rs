@@ -90,6 +90,7 @@ pub(crate) struct Daemon {
     adoptions: Adoptions,
     host_seals: HostSeals,
     swept_ns: u64,
+    next_sweep_ns: u64,
     compared_ns: u64,
 }
 
@@ -105,6 +106,7 @@ impl Daemon {
             adoptions,
             host_seals,
             swept_ns,
+            next_sweep_ns: 0,
             compared_ns,
         })
     }
@@ -125,7 +127,7 @@ impl Daemon {
     /// Does the chores that are due. A failure in one keeps none of the others waiting.
     pub fn tick(&mut self) -> Outcome<()> {
         let now = self.kernel.now_ns();
-        let is_sweep = now >= self.swept_ns + SWEEP_PERIOD_NS;
+        let is_sweep = now >= self.next_sweep_ns;
         let mut outcome = Ok(());
         if is_sweep {
             self.swept_ns = now;
@@ -160,6 +162,10 @@ impl Daemon {
         }
         steps.push(self.closings.advance(kernel, state, &self.events));
         steps.push(state.reconcile(kernel));
+        if is_sweep {
+            // Counted from its end, so that a slow sweep leaves time for requests.
+            self.next_sweep_ns = kernel.now_ns() + SWEEP_PERIOD_NS;
+        }
         outcome.and(steps.into_iter().try_for_each(|step| Ok(step?)))
     }
 

@@ -76,7 +76,6 @@ impl Server {
             signal(SignalKind::interrupt())?,
         );
         let mut clock = tokio::time::interval(TICK);
-        clock.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut connections, mut per_user) = (JoinSet::new(), HashMap::<u32, Arc<()>>::new());
         let (mut last_busy, mut last_failure) = (Instant::now(), None::<(Refusal, Instant)>);
         loop {
@@ -108,6 +107,8 @@ impl Server {
                 _ = clock.tick() => {
                     each_tick();
                     let (failure, domains) = self.turn(|daemon| (daemon.tick().err(), daemon.domain_count())).await?;
+                    // After a slow tick the next would be due at once, and each request would wait for one.
+                    clock.reset();
                     if let Some(failure) = failure.filter(|new| last_failure.as_ref().is_none_or(|(old, at)| old != new || at.elapsed() > REMINDER_PERIOD)) {
                         log::error!("{failure}; the daemon keeps trying");
                         last_failure = Some((failure, Instant::now()));
