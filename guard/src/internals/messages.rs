@@ -167,5 +167,13 @@ fn string(token: &str) -> String {
 }
 
 fn id(token: &str) -> Id {
-    (token.parse().map(Id::Number)).unwrap_or_else(|_| Id::Text(string(token).into()))
+    if token.starts_with('"') {
+        return Id::Text(string(token).into());
+    }
+    // A server's `15e3` answers 15000, as it would for a JavaScript client.
+    Id::Number(token.parse().unwrap_or_else(|_| {
+        let number: f64 = token.parse().unwrap();
+        assert_eq!(number.fract(), 0.0);
+        number as i128
+    }))
 }
