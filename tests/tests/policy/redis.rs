@@ -99,6 +99,23 @@ fn a_server_that_hangs_times_out_and_holds_up_no_other_call() {
 }
 
 #[test]
+fn suspending_a_guard_makes_no_outage() {
+    let redis = Redis::start();
+    let (mut client, _lab) = host(&redis, &["--state-fail-mode", "open"]);
+    assert_eq!(successes(&mut client, "t", 1), 1);
+    redis.signal(Signal::SIGSTOP);
+    let waiting = client.start_call("t", json!({}));
+    for signal in [Signal::SIGSTOP, Signal::SIGCONT].repeat(10) {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        client.signal(signal);
+    }
+    let answer = wire::text(&client.response(waiting));
+    assert!(answer.contains("the guard was suspended"), "{answer}");
+    redis.signal(Signal::SIGCONT);
+    assert_eq!(successes(&mut client, "t", 10), 9);
+}
+
+#[test]
 fn a_guard_starts_without_its_server_and_fails_open_only_if_told_to() {
     let mut redis = Redis::start();
     redis.crash();

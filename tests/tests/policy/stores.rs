@@ -135,11 +135,12 @@ fn a_stopped_guard_holds_up_no_other(site: &Site) {
         stopped.signal(Signal::SIGSTOP);
         assert_eq!(successes(&mut other, "t", 1), 1);
         stopped.signal(Signal::SIGCONT);
-        assert!(
-            calls
-                .iter()
-                .all(|id| wire::succeeded(&stopped.response(*id)))
-        );
+        let answers = calls.map(|id| stopped.response(id));
+        // The one that was waiting for Redis just then may have lost its answer.
+        let mut refused = answers.iter().filter(|answer| !wire::succeeded(answer));
+        let is_explained = |answer| wire::text(answer).contains("the guard was suspended");
+        assert!(refused.next().is_none_or(is_explained), "{answers:?}");
+        assert_eq!(refused.next(), None);
     }
 }
 

@@ -115,6 +115,10 @@ impl Server {
                 _,
                 Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof),
             ) if is_handshake => CLIENT_REMEDY,
+            // SIGCONT interrupts a read that has a time-out, and the library then discards the answer.
+            (_, Some(ErrorKind::Interrupted)) => {
+                "the guard was suspended while it waited for the answer, so try again"
+            }
             (_, Some(kind)) if kind != ErrorKind::PermissionDenied => {
                 return Error::unavailable(&self.name, cause);
             }
