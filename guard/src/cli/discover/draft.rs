@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use serde::Serialize;
 
+use crate::catalog::{argument_path, can_name};
 use crate::cli::{print, print_json};
 use guard_policy as policy;
 use guard_types::sandbox::{Opening, Sandbox};
@@ -151,10 +152,9 @@ fn can_be_written(opening: &Opening) -> bool {
 
 /// `name` as a YAML key that matches nothing else. `None` if it has a wildcard or hidden text.
 pub(super) fn key(name: &str) -> Option<String> {
-    if name.len() > MAX_KEY_LENGTH || name.contains(|c| c == '*' || is_noncharacter(c)) {
+    if name.len() > MAX_KEY_LENGTH || name.contains(is_noncharacter) || !can_name(name) {
         return None;
     }
-    policy::check_name(name).ok()?;
     let is_word = name.starts_with(|c: char| c.is_ascii_alphabetic())
         && name
             .chars()
@@ -169,7 +169,7 @@ pub(super) fn key(name: &str) -> Option<String> {
 
 /// Like [`key`], for an argument, whose name is read as a path.
 pub(super) fn argument_key(name: &str) -> Option<String> {
-    key(&crate::catalog::argument_path(name)?)
+    key(&argument_path(name)?)
 }
 
 /// YAML allows these nowhere.

@@ -7,8 +7,7 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use super::{Console, host, tool_rules, tools, trial};
-use crate::catalog::can_name;
-use crate::catalog::{Listing, Origin, Tool};
+use crate::catalog::{Listing, Origin, Tool, can_name};
 use crate::console::counted;
 use crate::ui::draft::{Draft, advice};
 use crate::ui::form::{Form, link};

@@ -39,9 +39,8 @@ pub(super) fn effects(text: &str) -> Vec<Class> {
 pub(super) fn corrected_effects(text: &str) -> Vec<Class> {
     let tokens = shared::tokens(text, Syntax::Whole).unwrap_or_default();
     let takes_member = |pair: &[Token]| match pair {
-        [_, Token::Operator("->")] => true,
         [Token::Name(name), Token::Operator(".")] => !starts_with_digit(Some(name)),
-        [_, Token::Operator(".")] => true,
+        [_, Token::Operator("." | "->")] => true,
         _ => false,
     };
     let call = tokens.windows(2).any(takes_member).then_some(Class::Call);
