@@ -19,6 +19,7 @@ mod overlay;
 mod ranges;
 mod request;
 mod sandbox;
+mod seals;
 mod sys;
 mod targets;
 mod verdict;

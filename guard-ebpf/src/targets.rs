@@ -2,12 +2,13 @@
 
 use core::mem::offset_of;
 
-use guard_common::lookup::{Executable, has_seal, keys_for};
+use guard_common::lookup::{Executable, keys_for};
 use guard_common::{Counts, DomainId, EntryKey, FileId, Hold, MAX_ATTACHES, Rights, SealKey, seal};
 
 use crate::actor::{Actor, OUTSIDE, Tie, holding_entry, process};
-use crate::maps::{DOMAINS, ENTRIES, HOLDS, LEDGERS, PROGRAMS, Pinned, REACHES, Reach, SANDBOXES};
+use crate::maps::{DOMAINS, ENTRIES, HOLDS, LEDGERS, PROGRAMS, REACHES, Reach, SANDBOXES};
 use crate::objects::{Inode, Task};
+use crate::seals::has_own_seal;
 use crate::sys::now_ns;
 
 /// Threads of one process that are attached to within this time count as one attach.
@@ -37,7 +38,7 @@ impl Executable for Program {
 pub fn find_entry(domain: DomainId, target: Task, needs: Rights, key: &mut EntryKey) -> bool {
     let program = target.executable();
     if target.is_init_or_kernel_thread()
-        || is_sealed(domain, program, seal::GUARD_PROGRAM)
+        || has_own_seal(domain, program, seal::GUARD_PROGRAM)
         || Actor::of(target).tie != Tie::Held
     {
         return false;
@@ -58,11 +59,6 @@ fn permits(key: &EntryKey, needs: Rights) -> bool {
     ENTRIES
         .find(key)
         .is_some_and(|entry| entry.get().gives(needs, now_ns()))
-}
-
-#[inline(always)]
-pub fn is_sealed(domain: DomainId, inode: Inode, wanted: u32) -> bool {
-    has_seal(&Pinned, domain, inode.id(), wanted, || inode.mode().into())
 }
 
 /// Puts `target` under the domain's limits. False if it is under another domain's.

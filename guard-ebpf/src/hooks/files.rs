@@ -13,17 +13,15 @@ use crate::objects::{BTRFS, Dentry, File, Inode, Mount, Task, UnixSocket};
 use crate::ranges::{self, Verdict};
 use crate::sandbox::Sandboxed;
 use crate::sandbox::files::{Use, note_new_file};
+use crate::seals::is_sealed;
 use crate::sys::Address;
-use crate::targets::{self, entry_for_writing, still_reaches};
+use crate::targets::{entry_for_writing, still_reaches};
 use crate::verdict::{Denial, NO_MEMORY};
 
 const PROC: u64 = 0x9fa0;
 const MAY_WRITE: u32 = 2;
 const KIND: u16 = 0o170_000;
 const CHARACTER: u16 = 0o020_000;
-
-/// How many folders above a file are searched for a seal.
-const MAX_SEAL_DEPTH: u32 = 16;
 
 #[inline(always)]
 fn is_closed(filesystem: u64) -> bool {
@@ -75,23 +73,6 @@ fn is_forbidden_device(domain: DomainId, inode: Inode) -> bool {
         },
         _ => false,
     }
-}
-
-/// Whether `file` has one of the seals `own`, or a folder above it one of `inherited`.
-#[inline(never)]
-fn is_sealed(domain: DomainId, file: Dentry, own: u32, inherited: u32) -> bool {
-    let (mut here, mut wanted) = (file, own | inherited);
-    for _ in 0..MAX_SEAL_DEPTH {
-        if targets::is_sealed(domain, here.inode(), wanted) {
-            return true;
-        }
-        let parent = here.parent();
-        if parent == here {
-            break;
-        }
-        (here, wanted) = (parent, inherited);
-    }
-    false
 }
 
 hook! {
