@@ -65,6 +65,28 @@ fn an_attach_is_refused_approved_used_and_refused_again() {
     operator::output(&lab, &["log", "verify"]);
 }
 
+#[test]
+fn a_question_expires_once_its_process_is_a_target() {
+    let (lab, allowed, other) = (guest::lab(), Probe::unguarded(), Probe::unguarded());
+    let mut client = session(
+        &lab,
+        "tools: {attach: {effect: attach, arguments: {pid: {pid: control}}}}",
+    );
+    let mut passes =
+        |target: &Probe| wire::succeeded(&client.call("attach", json!({"pid": target.pid})));
+    assert!(!passes(&allowed) && !passes(&other));
+    let asked = operator::pending(&lab, 2);
+
+    let pid = allowed.pid.to_string();
+    operator::output(&lab, &["allow", &guest::name_of(&lab), &pid]);
+    assert!(passes(&allowed));
+    let left = operator::pending(&lab, 1);
+    assert_eq!(left[0]["arguments"]["pid"], other.pid);
+    let verdict = operator::logged(&lab, "approval", |_| true);
+    assert_eq!(verdict["id"], asked[0]["id"]);
+    assert_eq!(verdict["verdict"], "expired");
+}
+
 pub fn session(lab: &Lab, keys: &str) -> Client {
     lab.write(
         "policy.yaml",

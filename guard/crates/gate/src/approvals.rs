@@ -84,12 +84,18 @@ struct Question {
     is_prompted: bool,
 }
 
+impl Question {
+    fn is_awaited(&self) -> bool {
+        self.waiters.iter().any(|waiter| !waiter.is_closed())
+    }
+}
+
 /// Who gives a verdict.
 #[derive(Clone, Copy)]
 enum Decider {
     Operator(u32),
     Client,
-    Clock,
+    Nobody,
 }
 
 /// A verdict that waits for a call.
@@ -220,7 +226,7 @@ impl Approvals {
             tokio::time::sleep_until(deadline).await;
             let _ = approvals
                 .upgrade()?
-                .close(&id, Verdict::Expired, Decider::Clock, None);
+                .close(&id, Verdict::Expired, Decider::Nobody, None);
             Some(())
         });
     }
@@ -280,7 +286,7 @@ impl Approvals {
         let show = |question: &Question| Pending {
             obstacles: question.subject.obstacles(&tracer),
             seconds_left: question.deadline.saturating_duration_since(now).as_secs(),
-            waiting: question.waiters.iter().any(|waiter| !waiter.is_closed()),
+            waiting: question.is_awaited(),
             ..question.shown.clone()
         };
         lock(&self.queue).iter().map(show).collect()
@@ -321,7 +327,7 @@ impl Approvals {
             verdict,
             uid: match decider {
                 Decider::Operator(uid) => Some(uid),
-                Decider::Client | Decider::Clock => None,
+                Decider::Client | Decider::Nobody => None,
             },
             seconds,
             elicited: matches!(decider, Decider::Client),
@@ -331,6 +337,7 @@ impl Approvals {
             logged?;
         }
         let question = queue.remove(index);
+        let is_awaited = question.is_awaited();
         let once = approved && seconds.is_none();
         let lifetime = seconds.map_or(question.keep, Duration::from_secs);
         let kept = Kept {
@@ -342,7 +349,7 @@ impl Approvals {
         };
         if approved {
             lock(&self.granted).push(kept);
-        } else if verdict == Verdict::Denied && question.waiters.iter().all(|it| it.is_closed()) {
+        } else if verdict == Verdict::Denied && !is_awaited {
             let mut unheard = lock(&self.unheard);
             let excess = unheard.len().saturating_sub(MAX_PENDING);
             unheard.drain(..excess);
@@ -357,9 +364,30 @@ impl Approvals {
         Ok(())
     }
 
+    /// Ends the questions that would open a process for `call`, which has found that it needs none
+    /// opened. One that a call still waits for stays.
+    pub fn expire_openings_for(&self, call: &Call, name: &str) {
+        let is_needless = |question: &&Question| {
+            let asked = &question.subject;
+            !asked.outsiders.is_empty()
+                && (&asked.grant, asked.kind, &*asked.name) == (&call.grant, call.kind, name)
+                && asked.digest == call.arguments.digest
+                && !question.is_awaited()
+        };
+        let id = |question: &Question| question.shown.id.clone();
+        let ids: Vec<_> = lock(&self.queue)
+            .iter()
+            .filter(is_needless)
+            .map(id)
+            .collect();
+        for id in ids {
+            let _ = self.close(&id, Verdict::Expired, Decider::Nobody, None);
+        }
+    }
+
     pub fn expire_all(&self) {
         for pending in self.pending() {
-            let _ = self.close(&pending.id, Verdict::Expired, Decider::Clock, None);
+            let _ = self.close(&pending.id, Verdict::Expired, Decider::Nobody, None);
         }
     }
 }
