@@ -179,6 +179,11 @@ impl TargetEntry {
     pub const BY_OPERATOR: u32 = u32::MAX - 1;
     pub const BY_APPROVAL: u32 = u32::MAX;
 
+    /// Its guard revokes it when the approved call is over.
+    pub const fn may_be_an_approval(&self) -> bool {
+        matches!(self.rule, Self::BY_APPROVAL | Self::BY_EITHER)
+    }
+
     pub const fn is_from_the_policy(&self) -> bool {
         !matches!(
             self.rule,

@@ -607,11 +607,7 @@ impl Daemon {
         let (named, time) = (kernel.name(pid), kernel.now_ns());
         let pid = named.as_ref().map_or(pid, |process| process.pid);
         let is_meant = |entry: &TargetEntry| {
-            let is_approval = matches!(
-                entry.rule,
-                TargetEntry::BY_APPROVAL | TargetEntry::BY_EITHER
-            );
-            pid != 0 && entry.pid == pid && (is_approval || !is_its_guard)
+            pid != 0 && entry.pid == pid && (entry.may_be_an_approval() || !is_its_guard)
         };
         let closed = state.close_where(id, "revoked", |_, entry| {
             is_meant(entry) && is_open(entry, time)

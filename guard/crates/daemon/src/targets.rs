@@ -152,7 +152,7 @@ impl<'a> Targets<'a> {
         if let Some(reason) = self.protection(&*handle)?.map(str::to_owned) {
             return Ok(Standing::Protected { process, reason });
         }
-        let (mut rights, now) = (Rights::NONE, self.kernel.now_ns());
+        let (mut rights, mut lasting, now) = (Rights::NONE, Rights::NONE, self.kernel.now_ns());
         lookup::keys_for(
             self.domain,
             &ties,
@@ -160,6 +160,9 @@ impl<'a> Targets<'a> {
             |key| {
                 if let Some(entry) = self.state.entry(&key).filter(|entry| is_open(entry, now)) {
                     rights = rights | entry.rights;
+                    if !entry.may_be_an_approval() {
+                        lasting = lasting | entry.rights;
+                    }
                 }
                 false
             },
@@ -167,7 +170,11 @@ impl<'a> Targets<'a> {
         let started = handle.identity().started;
         Ok(match rights {
             Rights::NONE => Standing::Outside { process, started },
-            rights => Standing::Target { process, rights },
+            rights => Standing::Target {
+                process,
+                rights,
+                lasting,
+            },
         })
     }
 
@@ -256,10 +263,9 @@ pub(crate) fn allow(
         ..terms
     };
     let earlier: Vec<_> = targets.entries_for(process.identity(), marks).collect();
-    let lasting = earlier.iter().find(|(_, old)| {
-        !matches!(old.rule, TargetEntry::BY_APPROVAL | TargetEntry::BY_EITHER)
-            && is_open(old, kernel.now_ns())
-    });
+    let lasting = earlier
+        .iter()
+        .find(|(_, old)| !old.may_be_an_approval() && is_open(old, kernel.now_ns()));
     if let Some((_, old)) = lasting.filter(|_| entry.rule == TargetEntry::BY_APPROVAL) {
         let target = targets.describe(old);
         return match old.rights.contains(entry.rights) {

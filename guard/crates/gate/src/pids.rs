@@ -30,15 +30,8 @@ pub(super) async fn check(
         let standing = domain.standing(pid).await.map_err(|error| {
             Refusal::new(RULE, format!("PID {pid} could not be looked up: {error}."))
         })?;
-        if let Standing::Target { process, .. } = &standing
-            && is_anothers(process.pid)
-        {
-            let message = format!(
-                "{process} is open only for another grant's approved call, or for one that is over."
-            );
-            return Err(Refusal::new(RULE, message));
-        }
-        let judged = judge(standing, pid, rights, domain.name(), domain.tier());
+        let judged = without_anothers_approval(standing, &is_anothers)
+            .and_then(|standing| judge(standing, pid, rights, domain.name(), domain.tier()));
         let Some(outsider) = judged.map_err(|message| Refusal::new(RULE, message))? else {
             continue;
         };
@@ -48,6 +41,28 @@ pub(super) async fn check(
         }
     }
     Ok(outsiders)
+}
+
+/// What an approval has opened counts only for its grant, and only until its call is over.
+fn without_anothers_approval(
+    mut standing: Standing,
+    is_anothers: impl Fn(u32) -> bool,
+) -> Result<Standing, String> {
+    if let Standing::Target {
+        process,
+        rights,
+        lasting,
+    } = &mut standing
+        && is_anothers(process.pid)
+    {
+        if *lasting == Rights::NONE {
+            return Err(format!(
+                "{process} is open only for another grant's approved call, or for one that is over."
+            ));
+        }
+        *rights = *lasting;
+    }
+    Ok(standing)
 }
 
 fn judge(
@@ -60,7 +75,9 @@ fn judge(
     match standing {
         Standing::Member(_) => Ok(None),
         Standing::Target { rights, .. } if rights.implied().contains(needed) => Ok(None),
-        Standing::Target { process, rights } => Err(format!(
+        Standing::Target {
+            process, rights, ..
+        } => Err(format!(
             "{process} is a target with the rights {rights}, and this call needs {needed}. \
              The operator can widen them with `guard allow {domain} {} --rights {}`.",
             process.pid,
@@ -131,18 +148,27 @@ mod tests {
         }
     }
 
+    fn target(rights: Rights, lasting: Rights) -> Standing {
+        Standing::Target {
+            process: process(),
+            rights,
+            lasting,
+        }
+    }
+
+    #[test]
+    fn anothers_approval_neither_gives_rights_nor_hides_the_operators() {
+        let [all, read, none] = [Rights::CONTROL, Rights::READ, Rights::NONE];
+        let seen = |standing, is_anothers| without_anothers_approval(standing, |_| is_anothers);
+        assert_eq!(seen(target(all, none), false), Ok(target(all, none)));
+        assert!(seen(target(all, none), true).is_err());
+        assert_eq!(seen(target(all, read), true), Ok(target(read, read)));
+        assert_eq!(seen(target(all, all), true), Ok(target(all, all)));
+    }
+
     #[test]
     fn a_target_needs_the_right_that_the_call_uses() {
-        let judged = |rights, needed| {
-            let process = process();
-            judge(
-                Standing::Target { process, rights },
-                7,
-                needed,
-                "lab",
-                Tier::Ebpf,
-            )
-        };
+        let judged = |rights, needed| judge(target(rights, rights), 7, needed, "lab", Tier::Ebpf);
         assert_eq!(judged(Rights::CONTROL, Rights::SIGNAL), Ok(None));
         assert_eq!(judged(Rights::READ, Rights::INSPECT), Ok(None));
         let message = judged(Rights::READ, Rights::CONTROL).unwrap_err();

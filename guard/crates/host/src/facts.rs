@@ -112,6 +112,9 @@ pub enum Standing {
         process: Process,
         #[serde(with = "rights_by_name")]
         rights: Rights,
+        /// Those that the operator or the policy gave. An older daemon names none.
+        #[serde(default, with = "rights_by_name")]
+        lasting: Rights,
     },
     /// Could become a target. `started` tells it from a later process with its PID.
     Outside {

@@ -479,6 +479,22 @@ fn an_approval_neither_replaces_nor_revokes_the_operators_entry() {
 }
 
 #[test]
+fn a_targets_standing_tells_an_approvals_rights_from_the_operators() {
+    with_log(|log| {
+        let mut scene = Scene::with_domain(&log);
+        for (caller, lasting) in [(GUARD, json!([])), (OPERATOR, json!(["signal"]))] {
+            scene.act(caller, allow(TARGET, "signal")).unwrap();
+            let standing = scene.act(GUARD, json!({"do": "standing", "pid": TARGET}));
+            let target = &standing.unwrap()["target"];
+            assert_eq!(
+                (&target["rights"], &target["lasting"]),
+                (&json!(["signal"]), &lasting)
+            );
+        }
+    });
+}
+
+#[test]
 fn what_approvals_opened_closes_with_their_guard() {
     with_log(|log| {
         let mut scene = Scene::with_domain(&log);
