@@ -260,6 +260,21 @@ pub fn shell(line: &str) -> String {
     String::from_utf8(output.stdout).unwrap().trim().to_owned()
 }
 
+/// Puts a copy of `folder` in its place, and the original at `old`. It is one step, because a
+/// guard or a daemon that finds its state folder missing may make a new one first.
+pub fn replace_with_a_copy(folder: &Path, old: &Path) {
+    use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+    shell(&format!("cp -a {} {}", folder.display(), old.display()));
+    renameat2(
+        AT_FDCWD,
+        folder,
+        AT_FDCWD,
+        old,
+        RenameFlags::RENAME_EXCHANGE,
+    )
+    .unwrap();
+}
+
 /// A new cgroup that holds `processes`.
 pub fn cgroup_with(name: &str, processes: &[&Probe]) -> PathBuf {
     let cgroup = Path::new("/sys/fs/cgroup").join(name);

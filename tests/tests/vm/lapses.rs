@@ -219,23 +219,33 @@ fn a_users_executables_are_looked_for_with_that_users_rights() {
 fn the_daemons_files_stay_sealed_when_they_are_replaced() {
     let home = guest::lab();
     guest::stop_daemon(SIGTERM);
-    let [program, state, old] =
-        ["daemon", "state", "old"].map(|name| home.path(name).display().to_string());
+    let [program, state, old, moved] =
+        ["daemon", "state", "old", "moved"].map(|name| home.path(name).display().to_string());
     std::fs::copy(binary("guard-under-test"), &program).unwrap();
     guest::daemon_as(Command::new(&program).env("GUARD_STATE_DIR", &state));
     let mut domain = Domain::start();
-    shell(&format!(
-        "mv {state} {old}; cp -a {old} {state}; rm {program}; echo >{program}"
-    ));
-    std::thread::sleep(SWEEPS);
-    let attempts = [
+    let mut answers = Vec::new();
+    let mut try_after_sweeps = |attempts: &[String]| {
+        std::thread::sleep(SWEEPS);
+        for line in attempts {
+            answers.push([domain.backend.ask(line), Probe::unguarded().ask(line)]);
+        }
+    };
+    guest::replace_with_a_copy(state.as_ref(), old.as_ref());
+    shell(&format!("rm {program}; echo >{program}"));
+    try_after_sweeps(&[
         format!("read {old}/log.key"),
         format!("read {state}/log.key"),
         format!("open_to_write {program}"),
-    ];
-    let answers = attempts.each_ref().map(|line| domain.backend.ask(line));
+    ]);
+    // The daemon makes a missing folder again.
+    shell(&format!("mv {state} {moved}"));
+    wait_for("a new state folder", || std::fs::metadata(&state).ok());
+    try_after_sweeps(&[
+        format!("read {moved}/log.key"),
+        format!("create {state}/planted x"),
+    ]);
     guest::stop_daemon(SIGTERM);
     guest::daemon();
-    assert_eq!(answers, ["EPERM"; 3]);
-    assert_eq!(attempts.map(|line| Probe::unguarded().ask(line)), ["ok"; 3]);
+    assert_eq!(answers, [["EPERM", "ok"]; 5]);
 }

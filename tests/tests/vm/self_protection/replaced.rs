@@ -26,6 +26,10 @@ fn operate(user: &UserLab, script: &str) {
     );
 }
 
+fn restore(user: &UserLab, folder: &str) {
+    guest::replace_with_a_copy(&user.lab.path(folder), &user.lab.path("old"));
+}
+
 /// The state is in `var/state`, the policy in `etc`, and the program in `opt`.
 fn lay_out(uid: u32) -> UserLab {
     guest::daemon();
@@ -54,12 +58,11 @@ fn guard(user: &UserLab, command: &str, tier: &str) -> std::process::Command {
 
 #[test]
 fn a_new_state_folder_ends_the_backend_with_the_reason() {
-    let restore = "cp -a var/state copy; mv var/state old; cp -a copy var/state";
-    let ways = [
-        restore,
-        "mv var old; cp -a old var",
-        "rm -r var/state || rm -r var/state",
-        restore,
+    let ways: [fn(&UserLab); 4] = [
+        |user| restore(user, "var/state"),
+        |user| restore(user, "var"),
+        |user| operate(user, "rm -r var/state || rm -r var/state"),
+        |user| operate(user, "mv var/state old"),
     ];
     for ((tier, uid), way) in CASES.into_iter().zip(ways) {
         let user = lay_out(uid);
@@ -73,7 +76,7 @@ fn a_new_state_folder_ends_the_backend_with_the_reason() {
         );
         assert_ne!(backend.ask("read var/state/log.key"), "ok");
 
-        operate(&user, way);
+        way(&user);
         assert_eq!(backend.wait().code(), Some(2), "{tier}, uid {uid}");
         let said = std::fs::read_to_string(user.lab.path("said")).unwrap();
         assert!(said.contains("was moved, removed or replaced"), "{said}");
@@ -87,7 +90,7 @@ fn so_it_does_behind_the_proxy_unless_nothing_was_hidden() {
         let user = lay_out(ALICE);
         let mut client = Client::spawn(guard(&user, "run", tier).args(wire::server(&user.lab)));
         client.initialize();
-        operate(&user, "mv var/state old; cp -a old var/state");
+        restore(&user, "var/state");
         if tier == "none" {
             let read = serde_json::json!({"shell": "wc -c var/state/log.key"});
             wait_for("a call to pass", || {
