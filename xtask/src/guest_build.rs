@@ -10,7 +10,9 @@ use crate::shell::{Run, cargo};
 use crate::tools;
 use crate::vm::quoted;
 
-const OPTIMISED_IN_GUESTS: [&str; 5] = [
+const OPTIMISED_IN_GUESTS: [&str; 7] = [
+    "aya",
+    "aya-obj",
     "guard",
     "guard-audit",
     "guard-daemon",

@@ -32,7 +32,7 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn fetch(name: &str) -> Result<Self> {
-        let name = if name == WITH_ASLR { "6.12" } else { name };
+        let name = if name == WITH_ASLR { "6.1" } else { name };
         let (_, suite) = SOURCES
             .into_iter()
             .find(|(known, ..)| *known == name)

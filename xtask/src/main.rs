@@ -8,6 +8,7 @@ mod ebpf;
 mod fuzz;
 mod gdb_suite;
 mod guest_build;
+mod guest_tests;
 mod kernels;
 mod lint;
 mod shell;
@@ -22,7 +23,7 @@ use anyhow::{Result, bail};
 
 const USAGE: &str = "usage: cargo xtask TASK
   demo [--vm]               a real GDB server behind the guard; with --vm, on the ebpf tier
-  test                      the tests, those in the guests included, but for `scale::`, `containers::twenty` and `load`
+  test                      the tests, those in the guests included, but for the slowest few and `load`
   vm [KERNEL [FILTER...]]   only the guests' tests; KERNEL is 6.1, 6.12, newest, aslr or all
   vm ubuntu                 only the guest that is set up like Ubuntu, before and after the fix
   guest KERNEL SCRIPT       run shell lines in a guest, with the test programs in ./bin
@@ -43,10 +44,10 @@ fn run(arguments: &[String]) -> Result<()> {
         ["demo"] => demo::on_the_host(),
         ["demo", "--vm"] => demo::in_a_guest(),
         ["test"] => test::everything(),
-        ["vm"] | ["vm", "all"] => test::in_every_guest(),
-        ["vm", "ubuntu"] => ubuntu::run(),
-        ["vm", "all", ..] => test::in_guests(&kernels::names(), &arguments[2..]),
-        ["vm", ..] => test::in_guests(&arguments[1..2], &arguments[2..]),
+        ["vm"] | ["vm", "all"] => guest_tests::in_every_guest(),
+        ["vm", ubuntu::NAME, _, ..] => bail!("this guest's tests build on one another; name none"),
+        ["vm", "all", ..] => guest_tests::in_guests(&kernels::names(), &arguments[2..]),
+        ["vm", ..] => guest_tests::in_guests(&arguments[1..2], &arguments[2..]),
         ["guest", kernel, script] => {
             let script = guest_build::GuestBuild::new()?.preamble(&[])? + script;
             vm::run(kernel, &script, &mut std::io::stdout())

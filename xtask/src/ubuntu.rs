@@ -1,10 +1,13 @@
 //! The guest that is set up like Ubuntu 24.04. It boots twice: before `guard doctor --fix`, and after.
 
+use std::io::Write;
+
 use anyhow::{Context, Result};
 
 use crate::guest_build::GuestBuild;
 use crate::vm::{self, Boot, quoted};
 
+pub const NAME: &str = "ubuntu";
 /// Like Ubuntu's 6.8, its Landlock does not confine signals.
 const KERNEL: &str = "6.1";
 /// Ubuntu's modules and Yama. The last sysctl stands in for AppArmor's restriction.
@@ -15,8 +18,8 @@ const DISK: &str = "boot/grub etc/default/grub.d etc/group etc/gshadow etc/passw
     etc/systemd/system/guard.service etc/systemd/system/multi-user.target.wants etc/sysusers.d \
     usr/local/lib/guard usr/sbin/update-grub";
 
-pub fn run() -> Result<()> {
-    let preamble = GuestBuild::new()?.preamble(&["vm"])?;
+pub fn run(build: &GuestBuild, output: &mut dyn Write) -> Result<()> {
+    let preamble = build.preamble(&["vm"])?;
     let tests = |stage: &str| {
         let suite = format!("bin/deps/vm --ignored ubuntu::{stage}::");
         format!(
@@ -33,7 +36,7 @@ pub fn run() -> Result<()> {
     };
     let save = format!("tar -cf /mnt/job/disk.tar -C / {DISK}\ncp /boot/grub/grub.cfg /mnt/job\n");
     let script = [&preamble, &tests("stock"), &save, verdict].concat();
-    let stock = vm::run_after(&first, &script, &mut std::io::stdout());
+    let stock = vm::run_after(&first, &script, output);
     let written = match std::fs::read_to_string(first.folder().join("grub.cfg")) {
         Ok(written) => written,
         Err(cause) => return stock.and(Err(cause).context("the fix left no boot parameter")),
@@ -54,5 +57,5 @@ pub fn run() -> Result<()> {
         verdict,
     ]
     .concat();
-    stock.and(vm::run_after(&second, &script, &mut std::io::stdout()))
+    stock.and(vm::run_after(&second, &script, output))
 }
