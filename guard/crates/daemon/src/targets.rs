@@ -152,7 +152,7 @@ impl<'a> Targets<'a> {
         if let Some(reason) = self.protection(&*handle)?.map(str::to_owned) {
             return Ok(Standing::Protected { process, reason });
         }
-        let (mut rights, mut lasting, now) = (Rights::NONE, Rights::NONE, self.kernel.now_ns());
+        let (mut rights, mut lasting, now) = (Rights::NONE, true, self.kernel.now_ns());
         lookup::keys_for(
             self.domain,
             &ties,
@@ -160,9 +160,7 @@ impl<'a> Targets<'a> {
             |key| {
                 if let Some(entry) = self.state.entry(&key).filter(|entry| is_open(entry, now)) {
                     rights = rights | entry.rights;
-                    if !entry.may_be_an_approval() {
-                        lasting = lasting | entry.rights;
-                    }
+                    lasting &= !entry.may_be_an_approval();
                 }
                 false
             },

@@ -30,8 +30,15 @@ pub(super) async fn check(
         let standing = domain.standing(pid).await.map_err(|error| {
             Refusal::new(RULE, format!("PID {pid} could not be looked up: {error}."))
         })?;
-        let judged = without_anothers_approval(standing, &is_anothers)
-            .and_then(|standing| judge(standing, pid, rights, domain.name(), domain.tier()));
+        if let Some(process) = opened_by_approval(&standing)
+            && is_anothers(process.pid)
+        {
+            let message = format!(
+                "{process} is open only for another grant's approved call, or for one that is over."
+            );
+            return Err(Refusal::new(RULE, message));
+        }
+        let judged = judge(standing, pid, rights, domain.name(), domain.tier());
         let Some(outsider) = judged.map_err(|message| Refusal::new(RULE, message))? else {
             continue;
         };
@@ -43,26 +50,16 @@ pub(super) async fn check(
     Ok(outsiders)
 }
 
-/// What an approval has opened counts only for its grant, and only until its call is over.
-fn without_anothers_approval(
-    mut standing: Standing,
-    is_anothers: impl Fn(u32) -> bool,
-) -> Result<Standing, String> {
-    if let Standing::Target {
-        process,
-        rights,
-        lasting,
-    } = &mut standing
-        && is_anothers(process.pid)
-    {
-        if *lasting == Rights::NONE {
-            return Err(format!(
-                "{process} is open only for another grant's approved call, or for one that is over."
-            ));
-        }
-        *rights = *lasting;
+/// The guard may still list an approval whose entry `guard allow` has replaced. Only the daemon knows.
+fn opened_by_approval(standing: &Standing) -> Option<&Process> {
+    match standing {
+        Standing::Target {
+            process,
+            lasting: false,
+            ..
+        } => Some(process),
+        _ => None,
     }
-    Ok(standing)
 }
 
 fn judge(
@@ -148,7 +145,7 @@ mod tests {
         }
     }
 
-    fn target(rights: Rights, lasting: Rights) -> Standing {
+    fn target(rights: Rights, lasting: bool) -> Standing {
         Standing::Target {
             process: process(),
             rights,
@@ -157,18 +154,16 @@ mod tests {
     }
 
     #[test]
-    fn anothers_approval_neither_gives_rights_nor_hides_the_operators() {
-        let [all, read, none] = [Rights::CONTROL, Rights::READ, Rights::NONE];
-        let seen = |standing, is_anothers| without_anothers_approval(standing, |_| is_anothers);
-        assert_eq!(seen(target(all, none), false), Ok(target(all, none)));
-        assert!(seen(target(all, none), true).is_err());
-        assert_eq!(seen(target(all, read), true), Ok(target(read, read)));
-        assert_eq!(seen(target(all, all), true), Ok(target(all, all)));
+    fn a_target_counts_as_an_approvals_unless_the_daemon_says_otherwise() {
+        let released = serde_json::json!({"target": {"process": process(), "rights": ["read"]}});
+        let released = serde_json::from_value(released).unwrap();
+        assert_eq!(opened_by_approval(&released), Some(&process()));
+        assert_eq!(opened_by_approval(&target(Rights::READ, true)), None);
     }
 
     #[test]
     fn a_target_needs_the_right_that_the_call_uses() {
-        let judged = |rights, needed| judge(target(rights, rights), 7, needed, "lab", Tier::Ebpf);
+        let judged = |rights, needed| judge(target(rights, true), 7, needed, "lab", Tier::Ebpf);
         assert_eq!(judged(Rights::CONTROL, Rights::SIGNAL), Ok(None));
         assert_eq!(judged(Rights::READ, Rights::INSPECT), Ok(None));
         let message = judged(Rights::READ, Rights::CONTROL).unwrap_err();

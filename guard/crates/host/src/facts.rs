@@ -112,9 +112,9 @@ pub enum Standing {
         process: Process,
         #[serde(with = "rights_by_name")]
         rights: Rights,
-        /// Those that the operator or the policy gave. An older daemon names none.
-        #[serde(default, with = "rights_by_name")]
-        lasting: Rights,
+        /// No approval's entry covers it. An older daemon never says so.
+        #[serde(default)]
+        lasting: bool,
     },
     /// Could become a target. `started` tells it from a later process with its PID.
     Outside {

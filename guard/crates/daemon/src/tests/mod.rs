@@ -479,17 +479,13 @@ fn an_approval_neither_replaces_nor_revokes_the_operators_entry() {
 }
 
 #[test]
-fn a_targets_standing_tells_an_approvals_rights_from_the_operators() {
+fn a_target_is_lasting_once_the_operator_has_replaced_its_approval() {
     with_log(|log| {
         let mut scene = Scene::with_domain(&log);
-        for (caller, lasting) in [(GUARD, json!([])), (OPERATOR, json!(["signal"]))] {
-            scene.act(caller, allow(TARGET, "signal")).unwrap();
+        for (caller, lasting) in [(GUARD, false), (OPERATOR, true)] {
+            scene.act(caller, allow(TARGET, "all")).unwrap();
             let standing = scene.act(GUARD, json!({"do": "standing", "pid": TARGET}));
-            let target = &standing.unwrap()["target"];
-            assert_eq!(
-                (&target["rights"], &target["lasting"]),
-                (&json!(["signal"]), &lasting)
-            );
+            assert_eq!(standing.unwrap()["target"]["lasting"], lasting);
         }
     });
 }
