@@ -1,6 +1,6 @@
 //! What the eBPF programs cost: `cargo xtask bench-kernel`.
 //!
-//! That guest's clock counts instructions, so the figures do not depend on the host's load.
+//! That guest's clock counts instructions, so the host's load moves only what waits for the host.
 
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
@@ -39,6 +39,15 @@ impl Cost {
             self.1.max(base.1) * 100.0
         )
     }
+}
+
+/// The chores of the daemon and the guards are not the programs' cost, and this is a barely
+/// optimised build of them.
+fn while_stopped<T>(pids: &[u32], measure: impl FnOnce() -> T) -> T {
+    pids.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
+    let measured = measure();
+    pids.iter().for_each(|pid| signal(*pid, Signal::SIGCONT));
+    measured
 }
 
 fn ordinary_work(worker: &mut Probe, lab: &Lab) -> Vec<(&'static str, Cost)> {
@@ -124,27 +133,42 @@ fn stdio_call(tier: &str) -> Cost {
 /// A start of `true` and a compile, without a sandbox and in one, in the folder `work`.
 fn sandbox_costs(lab: &Lab) -> [[Cost; 2]; 2] {
     lab.write("work/program.c", include_str!("../../tools/vm/debuggee.c"));
-    let timed = |work: &mut dyn FnMut()| {
-        let mut once = || {
-            let began = Instant::now();
+    let timed = |clock: &dyn Fn() -> f64, work: &mut dyn FnMut()| {
+        let rounds = std::iter::repeat_with(|| {
+            let began = clock();
             work();
-            began.elapsed().as_nanos() as f64
-        };
-        once();
-        Cost::of((0..ROUNDS).map(|_| once()).collect())
+            clock() - began
+        });
+        Cost::of(rounds.skip(1).take(ROUNDS).collect())
     };
-    [&[][..], &["--sandbox"]].map(|flags| {
-        let guard = || {
-            let mut guard = exec(lab, "ebpf", flags);
+    let began = Instant::now();
+    [("plain", &[][..]), ("sandboxed", &["--sandbox"])].map(|(name, flags)| {
+        let guard = |more: &[&str]| {
+            let mut guard = exec(lab, "ebpf", &[flags, more].concat());
             guard.current_dir(lab.path("work")).stderr(Stdio::null());
             guard
         };
-        let mut backend = Probe::start(guard().arg(probe()));
-        [
-            timed(&mut || assert!(guard().arg("/bin/true").status().unwrap().success())),
-            timed(&mut || drop(backend.get("sh gcc -O2 -pthread program.c"))),
-        ]
+        let mut backend = Probe::start(guard(&["--name", name]).arg(probe()));
+        let start = timed(&|| began.elapsed().as_nanos() as f64, &mut || {
+            assert!(guard(&[]).arg("/bin/true").status().unwrap().success());
+        });
+        // gcc waits for the host's files, and the guest's clock goes by real time while it is idle.
+        let cgroup = guest::cgroup_of(name);
+        let compile = while_stopped(&[guest::daemon(), backend.launcher()], || {
+            timed(&|| cpu_time_ns(&cgroup), &mut || {
+                backend.get("sh gcc -O2 -pthread program.c");
+            })
+        });
+        [start, compile]
     })
+}
+
+fn cpu_time_ns(cgroup: &str) -> f64 {
+    let stat = std::fs::read_to_string(format!("{cgroup}/cpu.stat")).unwrap();
+    let used = stat
+        .lines()
+        .find_map(|line| line.strip_prefix("usage_usec "));
+    used.unwrap().parse::<f64>().unwrap() * 1e3
 }
 
 #[test]
@@ -186,9 +210,7 @@ fn overhead() {
         let mut guard = exec(&lab, "ebpf", flags);
         let mut backend = Probe::start(guard.current_dir(lab.path("work")).arg(probe()));
         let resting = [daemon, backend.launcher()];
-        resting.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
-        loaded.push(ordinary_work(&mut worker, &lab));
-        resting.iter().for_each(|pid| signal(*pid, Signal::SIGCONT));
+        loaded.push(while_stopped(&resting, || ordinary_work(&mut worker, &lab)));
         backend.finish();
     }
     let target = Probe::unguarded();
@@ -211,10 +233,9 @@ fn overhead() {
             guest::attached().contains(&"file_permission".into()),
             has_target
         );
-        // The daemon's own chores are not the programs' cost, and this is an unoptimised build of it.
-        signal(daemon, Signal::SIGSTOP);
-        loaded.push(ordinary_work(&mut worker, &lab));
-        signal(daemon, Signal::SIGCONT);
+        loaded.push(while_stopped(&[daemon], || {
+            ordinary_work(&mut worker, &lab)
+        }));
     }
 
     println!(
