@@ -322,7 +322,7 @@ fn the_operator_opens_one_path_or_address_for_a_while() {
         assert!(scene.run(&mut backend, line).is_err(), "{line}");
     }
     // The kernel ends it, with the guard and the daemon both stopped.
-    operate(&scene, "allow ways --read $H/.bashrc --for 8s");
+    operate(&scene, "allow ways --read $H/.bashrc --for 20s");
     let stopped = [backend.launcher(), guest::daemon()];
     stopped.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
     let was_open = scene.run(&mut backend, "read $H/.bashrc").is_ok();

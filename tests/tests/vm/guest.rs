@@ -285,13 +285,18 @@ pub fn cgroup_with(name: &str, processes: &[&Probe]) -> PathBuf {
     cgroup
 }
 
-/// A probe that runs as the transient unit `unit`.
-pub fn probe_in_unit(unit: &str) -> Probe {
-    Probe::start(
-        Command::new("systemd-run")
-            .args(["--quiet", "--pipe", "--collect", "--unit", unit])
-            .arg(probe()),
-    )
+/// Runs its arguments as the transient unit `name`, once systemd has forgotten any earlier one.
+pub fn unit(name: &str) -> Command {
+    wait_for("the unit's name to be free", || {
+        (shell(&format!("systemctl show -P LoadState {name}")) == "not-found").then_some(())
+    });
+    let mut run = Command::new("systemd-run");
+    run.args(["--quiet", "--pipe", "--collect", "--unit", name]);
+    run
+}
+
+pub fn probe_in_unit(name: &str) -> Probe {
+    Probe::start(unit(name).arg(probe()))
 }
 
 /// A copy of the probe, which is another executable to the kernel.

@@ -90,11 +90,14 @@ fn a_result_waits_for_the_daemon_only_after_a_denial() {
     for _ in 0..2 {
         assert!(wire::text(&client.call("work", denied.clone())).contains("the kernel denied"));
         signal(guest::daemon(), SIGSTOP);
-        let began = Instant::now();
-        let all_succeeded = (0..4).all(|_| wire::succeeded(&client.call("work", json!({}))));
+        let none_waited = (0..4).all(|_| {
+            let began = Instant::now();
+            // A result that waits for a stopped daemon takes five seconds.
+            wire::succeeded(&client.call("work", json!({})))
+                && began.elapsed() < Duration::from_secs(5)
+        });
         signal(guest::daemon(), SIGCONT);
-        // A result that waits for a stopped daemon takes five seconds.
-        assert!(all_succeeded && began.elapsed() < Duration::from_secs(5));
+        assert!(none_waited);
     }
 }
 

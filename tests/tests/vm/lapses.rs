@@ -15,7 +15,7 @@ use crate::guest::{
 use crate::story::session;
 
 /// Long enough for the daemon to have swept.
-const SWEEPS: Duration = Duration::from_secs(3);
+pub const SWEEPS: Duration = Duration::from_secs(3);
 
 #[test]
 fn a_restarted_unit_is_confined_whatever_its_program_is_called() {
@@ -26,9 +26,7 @@ fn a_restarted_unit_is_confined_whatever_its_program_is_called() {
     );
     operator::output(&lab, &["adopt", "--unit", "renamed"]);
     backend.finish();
-    let mut unit = Command::new("systemd-run");
-    unit.args(["--quiet", "--pipe", "--collect", "--unit", "renamed"]);
-    let mut backend = Probe::start(unit.arg(probe_copy(&lab, "guard", 0o755)));
+    let mut backend = Probe::start(guest::unit("renamed").arg(probe_copy(&lab, "guard", 0o755)));
     wait_for("the unit to be confined again", || {
         (backend.aim("attach PID", &victim) == "EPERM").then_some(())
     });
@@ -110,14 +108,18 @@ sys.stdin.read()
     ))
 }
 
-/// Has the daemon turn away the guard of Alice's `domain` for a while, after `restart`.
-pub fn refuse_the_guards_return(domain: &mut Domain, restart: impl FnOnce()) {
+/// Has the daemon turn away the guard of Alice's `domain` after `restart`, all through `meanwhile`.
+pub fn refuse_the_guards_return(
+    domain: &mut Domain,
+    restart: impl FnOnce(),
+    meanwhile: impl FnOnce(&Lab),
+) {
     let victim = guest::probe_of(ALICE);
     signal(domain.backend.launcher(), SIGSTOP);
     restart();
     let crowd = crowd();
     signal(domain.backend.launcher(), SIGCONT);
-    std::thread::sleep(SWEEPS);
+    meanwhile(&domain.lab);
     drop(crowd);
     let notice = operator::logged(&domain.lab, "notice", |notice| {
         ["the daemon is back", "released"]
@@ -132,15 +134,18 @@ pub fn refuse_the_guards_return(domain: &mut Domain, restart: impl FnOnce()) {
 #[test]
 fn a_refused_return_is_no_release() {
     let mut domain = Domain::of_user(ALICE);
-    refuse_the_guards_return(&mut domain, || {
+    let restart = || {
         guest::stop_daemon(SIGKILL);
         guest::daemon();
-    });
-    operator::logged(&domain.lab, "notice", |notice| {
-        notice["text"]
-            .as_str()
-            .unwrap()
-            .contains("most connections")
+    };
+    refuse_the_guards_return(&mut domain, restart, |lab| {
+        operator::logged(lab, "notice", |notice| {
+            notice["text"]
+                .as_str()
+                .unwrap()
+                .contains("most connections")
+        });
+        std::thread::sleep(SWEEPS);
     });
 }
 
@@ -224,28 +229,37 @@ fn the_daemons_files_stay_sealed_when_they_are_replaced() {
     std::fs::copy(binary("guard-under-test"), &program).unwrap();
     guest::daemon_as(Command::new(&program).env("GUARD_STATE_DIR", &state));
     let mut domain = Domain::start();
-    let mut answers = Vec::new();
-    let mut try_after_sweeps = |attempts: &[String]| {
-        std::thread::sleep(SWEEPS);
-        for line in attempts {
-            answers.push([domain.backend.ask(line), Probe::unguarded().ask(line)]);
+    // Nothing but a sweep seals a new file, so once that is sealed the old ones have been swept too.
+    let mut assert_sealed = |new: String, others: &[String]| {
+        wait_for(&format!("`{new}` to be refused"), || {
+            (domain.backend.ask(&new) == "EPERM").then_some(())
+        });
+        for line in others.iter().chain([&new]) {
+            assert_eq!(domain.backend.ask(line), "EPERM", "`{line}`");
+            assert_eq!(
+                Probe::unguarded().ask(line),
+                "ok",
+                "the control of `{line}`"
+            );
         }
     };
     guest::replace_with_a_copy(state.as_ref(), old.as_ref());
-    shell(&format!("rm {program}; echo >{program}"));
-    try_after_sweeps(&[
-        format!("read {old}/log.key"),
+    assert_sealed(
         format!("read {state}/log.key"),
-        format!("open_to_write {program}"),
-    ]);
+        &[format!("read {old}/log.key")],
+    );
+    shell(&format!("rm {program}; echo >{program}"));
+    assert_sealed(format!("open_to_write {program}"), &[]);
+
     // The daemon makes a missing folder again.
     shell(&format!("mv {state} {moved}"));
-    wait_for("a new state folder", || std::fs::metadata(&state).ok());
-    try_after_sweeps(&[
-        format!("read {moved}/log.key"),
-        format!("create {state}/planted x"),
-    ]);
+    wait_for("a new state folder", || {
+        std::fs::write(format!("{state}/new"), "").ok()
+    });
+    assert_sealed(
+        format!("read {state}/new"),
+        &[format!("read {moved}/log.key")],
+    );
     guest::stop_daemon(SIGTERM);
     guest::daemon();
-    assert_eq!(answers, [["EPERM", "ok"]; 5]);
 }

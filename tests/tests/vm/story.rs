@@ -13,6 +13,8 @@ use crate::guest;
 fn an_attach_is_refused_approved_used_and_refused_again() {
     let (lab, target) = (guest::lab(), Waiting::start());
     let pid = target.process.id();
+    // The server gives an attach ten seconds, and libc's symbols are slow to read under emulation.
+    lab.write(".gdbinit", "set auto-solib-add off\n");
     let mut agent = Session::open(
         &lab,
         "gdb-mcp",

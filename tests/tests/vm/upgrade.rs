@@ -9,7 +9,7 @@ use nix::sys::signal::Signal::SIGTERM;
 use serde_json::json;
 
 use crate::guest::{self, ALICE, Domain, PINS, as_user, cgroup_with, report, shell};
-use crate::lapses::refuse_the_guards_return;
+use crate::lapses::{SWEEPS, refuse_the_guards_return};
 use crate::restarts::attach_throughout;
 use crate::story::{attempt, session};
 
@@ -77,11 +77,15 @@ fn the_released_daemon_is_replaced_with_no_unguarded_moment_and_either_guard_tal
     );
     let (mut tries, mut successes) = (0, 0);
     let stop = lab.path("stop");
-    refuse_the_guards_return(&mut old, || {
+    let upgrade = || {
         (tries, successes) = attach_throughout(&mut adopted, &victim, &stop, || {
             guest::stop_daemon(SIGTERM);
             guest::daemon();
         });
+    };
+    refuse_the_guards_return(&mut old, upgrade, |_| std::thread::sleep(SWEEPS));
+    operator::logged(&lab, "notice", |notice| {
+        notice["text"] == "the daemon is back"
     });
     assert!(tries > 20 && successes == 0);
     assert_eq!(victim.state(), before);
