@@ -229,12 +229,9 @@ fn the_daemons_files_stay_sealed_when_they_are_replaced() {
     std::fs::copy(binary("guard-under-test"), &program).unwrap();
     guest::daemon_as(Command::new(&program).env("GUARD_STATE_DIR", &state));
     let mut domain = Domain::start();
-    // Nothing but a sweep seals a new file, so once that is sealed the old ones have been swept too.
-    let mut assert_sealed = |new: String, others: &[String]| {
-        wait_for(&format!("`{new}` to be refused"), || {
-            (domain.backend.ask(&new) == "EPERM").then_some(())
-        });
-        for line in others.iter().chain([&new]) {
+    let mut assert_sealed_soon = |attempts: &[String]| {
+        std::thread::sleep(SWEEPS);
+        for line in attempts {
             assert_eq!(domain.backend.ask(line), "EPERM", "`{line}`");
             assert_eq!(
                 Probe::unguarded().ask(line),
@@ -244,22 +241,19 @@ fn the_daemons_files_stay_sealed_when_they_are_replaced() {
         }
     };
     guest::replace_with_a_copy(state.as_ref(), old.as_ref());
-    assert_sealed(
-        format!("read {state}/log.key"),
-        &[format!("read {old}/log.key")],
-    );
     shell(&format!("rm {program}; echo >{program}"));
-    assert_sealed(format!("open_to_write {program}"), &[]);
+    assert_sealed_soon(&[
+        format!("read {old}/log.key"),
+        format!("read {state}/log.key"),
+        format!("open_to_write {program}"),
+    ]);
 
     // The daemon makes a missing folder again.
     shell(&format!("mv {state} {moved}"));
     wait_for("a new state folder", || {
         std::fs::write(format!("{state}/new"), "").ok()
     });
-    assert_sealed(
-        format!("read {state}/new"),
-        &[format!("read {moved}/log.key")],
-    );
+    assert_sealed_soon(&[format!("read {moved}/log.key"), format!("read {state}/new")]);
     guest::stop_daemon(SIGTERM);
     guest::daemon();
 }
