@@ -21,8 +21,8 @@ const PODMAN: [&str; 11] = [
     "libassuan0", "libdevmapper1.02.1", "libgpgme11", "libsubid4", "libyajl2",
 ];
 
-/// Slow tests of what lies above the hooks. In the whole run, each has one home. That is 6.1 for
-/// those that load the programs anew, since its verifier is several times as quick.
+/// Slow tests, each with the one kernel on which the whole run has it. That is 6.1 for those that
+/// load the programs anew, since its verifier is several times as quick.
 const ON_ONE_KERNEL: &[(&str, &str)] = &[
     ("adoption::a_unit_is", "newest"),
     ("adoption::a_users_console", "newest"),

@@ -364,9 +364,9 @@ impl Approvals {
         Ok(())
     }
 
-    /// Ends the questions that would open a process for `call`, which has found that it needs none
-    /// opened. One that a call still waits for stays.
-    pub fn expire_openings_for(&self, call: &Call, name: &str) {
+    /// `call` names no outside process. If an equal call did, and asked the operator to make that a
+    /// target, its question now expires, unless a call still waits for it.
+    pub fn expire_needless(&self, call: &Call, name: &str) {
         let is_needless = |question: &&Question| {
             let asked = &question.subject;
             !asked.outsiders.is_empty()

@@ -162,7 +162,7 @@ impl Judge {
     async fn check(&self, case: &mut Case<'_>, policy: Arc<Policy>) -> Result<Holdings, Refusal> {
         let (clearance, outsiders) = self.clear(case, &policy).await?;
         if outsiders.is_empty() && !clearance.pids.is_empty() {
-            (self.approvals).expire_openings_for(&case.record, case.request.name);
+            (self.approvals).expire_needless(&case.record, case.request.name);
         }
         if outsiders.is_empty() && (clearance.approval.is_none() || case.record.continued) {
             return self.charge(case, clearance).await;

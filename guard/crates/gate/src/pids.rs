@@ -50,7 +50,8 @@ pub(super) async fn check(
     Ok(outsiders)
 }
 
-/// The guard may still list an approval whose entry `guard allow` has replaced. Only the daemon knows.
+/// The target, if it may owe that to an approval. The guard's own list cannot tell: it keeps an
+/// approval for a while after `guard allow` has replaced it.
 fn opened_by_approval(standing: &Standing) -> Option<&Process> {
     match standing {
         Standing::Target {
