@@ -229,20 +229,16 @@ fn the_daemons_files_stay_sealed_when_they_are_replaced() {
     std::fs::copy(binary("guard-under-test"), &program).unwrap();
     guest::daemon_as(Command::new(&program).env("GUARD_STATE_DIR", &state));
     let mut domain = Domain::start();
-    let mut assert_sealed_soon = |attempts: &[String]| {
+    let mut answers = Vec::new();
+    let mut try_after_sweeps = |attempts: &[String]| {
         std::thread::sleep(SWEEPS);
         for line in attempts {
-            assert_eq!(domain.backend.ask(line), "EPERM", "`{line}`");
-            assert_eq!(
-                Probe::unguarded().ask(line),
-                "ok",
-                "the control of `{line}`"
-            );
+            answers.push([domain.backend.ask(line), Probe::unguarded().ask(line)]);
         }
     };
     guest::replace_with_a_copy(state.as_ref(), old.as_ref());
     shell(&format!("rm {program}; echo >{program}"));
-    assert_sealed_soon(&[
+    try_after_sweeps(&[
         format!("read {old}/log.key"),
         format!("read {state}/log.key"),
         format!("open_to_write {program}"),
@@ -253,7 +249,9 @@ fn the_daemons_files_stay_sealed_when_they_are_replaced() {
     wait_for("a new state folder", || {
         std::fs::write(format!("{state}/new"), "").ok()
     });
-    assert_sealed_soon(&[format!("read {moved}/log.key"), format!("read {state}/new")]);
+    try_after_sweeps(&[format!("read {moved}/log.key"), format!("read {state}/new")]);
     guest::stop_daemon(SIGTERM);
     guest::daemon();
+    // Checked last, so that a failure leaves the usual daemon to the other tests.
+    assert_eq!(answers, [["EPERM", "ok"]; 5]);
 }
