@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self as unix, UnixDatagram, UnixListener, UnixStream};
 use std::time::Duration;
@@ -72,7 +72,12 @@ pub fn obey(verb: &str, words: &[&str]) -> Option<Outcome> {
                 libc::SYS_setsockopt,
                 &[socket, 1, libc::SO_SNDTIMEO.into(), address(&wait), 16],
             )?;
-            call(libc::SYS_connect, &[socket, address(to), 16])
+            loop {
+                match call(libc::SYS_connect, &[socket, address(to), 16]) {
+                    Err(Errno::EINTR) => {}
+                    outcome => break outcome,
+                }
+            }
         }),
         "socket" => done(call(libc::SYS_socket, &[number(0), number(1), number(2)])),
         "segment" => call(libc::SYS_shmget, &[0, 4096, 0o600]).map(|id| id.to_string()),
@@ -85,6 +90,8 @@ pub fn obey(verb: &str, words: &[&str]) -> Option<Outcome> {
     })
 }
 
+/// It reads again after EINTR, which says nothing of the peer: some time after an io_uring is
+/// closed, the kernel interrupts its users, and a call with a time-out is not restarted.
 fn greeted(mut stream: impl Read) -> io::Result<()> {
     stream.read_exact(&mut [0])
 }
@@ -150,7 +157,7 @@ fn udp(to: SocketAddr) -> io::Result<()> {
     let socket = UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })?;
     socket.set_read_timeout(Some(WAIT))?;
     socket.send_to(b"x", to)?;
-    socket.recv(&mut [0]).map(drop)
+    greeted(File::from(OwnedFd::from(socket)))
 }
 
 fn tcp_with(
