@@ -12,6 +12,7 @@ pub mod user;
 pub mod ways;
 
 use std::io::{BufRead, BufReader, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -38,6 +39,24 @@ pub fn exec(lab: &Lab, tier: &str, flags: &[&str]) -> Command {
 /// Only for a process that the test started, itself or through another.
 pub fn signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid.cast_signed()), signal).unwrap();
+}
+
+/// Does `work` with every thread of `pids` stopped. They continue even if it fails, since later
+/// tests may need them.
+pub fn while_stopped<T>(pids: &[u32], work: impl FnOnce() -> T) -> T {
+    let is_stopped = |pid: &u32| {
+        let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+        threads
+            .filter_map(|it| status_of(it.ok()?.file_name().to_str()?.parse().ok()?, "State"))
+            .all(|state| state.starts_with('T'))
+    };
+    pids.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        wait_for("the stop", || pids.iter().all(is_stopped).then_some(()));
+        work()
+    }));
+    pids.iter().for_each(|pid| signal(*pid, Signal::SIGCONT));
+    outcome.unwrap_or_else(|failure| resume_unwind(failure))
 }
 
 /// One field of /proc/PID/status, while the process exists.

@@ -206,7 +206,6 @@ fn a_missing_key_is_named_and_not_replaced() {
 #[test]
 #[ignore = "runs in the VM"]
 fn the_daemon_goes_on_in_a_new_file_and_holds_up_nothing_while_stopped() {
-    use nix::sys::signal::Signal;
     use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
     let in_guest = std::env::var_os("GUARD_TEST_GUEST").is_some();
@@ -229,9 +228,9 @@ fn the_daemon_goes_on_in_a_new_file_and_holds_up_nothing_while_stopped() {
 
     let socket = std::os::unix::net::UnixStream::connect("/run/guard/daemon.sock").unwrap();
     let daemon = getsockopt(&socket, PeerCredentials).unwrap().pid();
-    confine::signal(daemon.cast_unsigned(), Signal::SIGSTOP);
-    let status = operator::run(&lab, &["status"]).stdout;
-    confine::signal(daemon.cast_unsigned(), Signal::SIGCONT);
+    let status = confine::while_stopped(&[daemon.cast_unsigned()], || {
+        operator::run(&lab, &["status"]).stdout
+    });
     assert!(status.contains("the daemon is stopped"), "{status}");
     assert!(status.contains("lab: tier ebpf"), "{status}");
     operator::output(&lab, &["end", "lab"]);

@@ -5,7 +5,7 @@ use std::process::Command;
 use guard_tests::confine::sandboxed::check_work;
 use guard_tests::confine::user::UserLab;
 use guard_tests::confine::ways::{self, Scene};
-use guard_tests::confine::{Probe, signal};
+use guard_tests::confine::{Probe, while_stopped};
 use guard_tests::{binary, operator, wait_for, wire};
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -323,14 +323,12 @@ fn the_operator_opens_one_path_or_address_for_a_while() {
     }
     // The kernel ends it, with the guard and the daemon both stopped.
     operate(&scene, "allow ways --read $H/.bashrc --for 20s");
-    let stopped = [backend.launcher(), guest::daemon()];
-    stopped.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
-    let was_open = scene.run(&mut backend, "read $H/.bashrc").is_ok();
-    wait_for("the opening to end", || {
-        scene.run(&mut backend, "read $H/.bashrc").err()
+    while_stopped(&[backend.launcher(), guest::daemon()], || {
+        scene.run(&mut backend, "read $H/.bashrc").unwrap();
+        wait_for("the opening to end", || {
+            scene.run(&mut backend, "read $H/.bashrc").err()
+        });
     });
-    stopped.iter().for_each(|pid| signal(*pid, Signal::SIGCONT));
-    assert!(was_open);
 }
 
 #[test]

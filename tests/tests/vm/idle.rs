@@ -3,9 +3,8 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use guard_tests::confine::{Probe, signal};
+use guard_tests::confine::{Probe, signal, while_stopped};
 use guard_tests::{wait_for, wire};
-use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 use serde_json::json;
 
 use crate::guest::{self, ALICE, Domain, SOCKET, as_user, attached, probe_copy};
@@ -89,15 +88,14 @@ fn a_result_waits_for_the_daemon_only_after_a_denial() {
     let denied = json!({"shell": attempt("attach", &victim)});
     for _ in 0..2 {
         assert!(wire::text(&client.call("work", denied.clone())).contains("the kernel denied"));
-        signal(guest::daemon(), SIGSTOP);
-        let none_waited = (0..4).all(|_| {
-            let began = Instant::now();
-            // A result that waits for a stopped daemon takes five seconds.
-            wire::succeeded(&client.call("work", json!({})))
-                && began.elapsed() < Duration::from_secs(5)
+        while_stopped(&[guest::daemon()], || {
+            for _ in 0..4 {
+                let began = Instant::now();
+                assert!(wire::succeeded(&client.call("work", json!({}))));
+                // A result that waits for a stopped daemon takes five seconds.
+                assert!(began.elapsed() < Duration::from_secs(5));
+            }
         });
-        signal(guest::daemon(), SIGCONT);
-        assert!(none_waited);
     }
 }
 

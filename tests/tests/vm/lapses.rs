@@ -4,9 +4,9 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
-use guard_tests::confine::{Probe, exec, signal};
+use guard_tests::confine::{Probe, exec, while_stopped};
 use guard_tests::{Lab, binary, operator, wait_for, wire};
-use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
+use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 use serde_json::{Value, json};
 
 use crate::guest::{
@@ -115,10 +115,10 @@ pub fn refuse_the_guards_return(
     meanwhile: impl FnOnce(&Lab),
 ) {
     let victim = guest::probe_of(ALICE);
-    signal(domain.backend.launcher(), SIGSTOP);
-    restart();
-    let crowd = crowd();
-    signal(domain.backend.launcher(), SIGCONT);
+    let crowd = while_stopped(&[domain.backend.launcher()], || {
+        restart();
+        crowd()
+    });
     meanwhile(&domain.lab);
     drop(crowd);
     let notice = operator::logged(&domain.lab, "notice", |notice| {

@@ -1,6 +1,8 @@
 //! What the eBPF programs cost: `cargo xtask bench-kernel`.
 //!
 //! That guest's clock counts instructions, so the host's load moves only what waits for the host.
+//! The daemon and the guards are stopped for some rounds: their chores are not the programs' cost,
+//! and this is a barely optimised build of them.
 
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
@@ -8,10 +10,9 @@ use std::time::Instant;
 
 use guard_tests::Lab;
 use guard_tests::confine::debugging::{debuggee, gdb, results};
-use guard_tests::confine::{Probe, exec, probe, signal};
+use guard_tests::confine::{Probe, exec, probe, while_stopped};
 use guard_tests::{binary, load, wait_for};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::guest::{self, PINS, SOCKET, ask_daemon, shell};
@@ -39,15 +40,6 @@ impl Cost {
             self.1.max(base.1) * 100.0
         )
     }
-}
-
-/// The chores of the daemon and the guards are not the programs' cost, and this is a barely
-/// optimised build of them.
-fn while_stopped<T>(pids: &[u32], measure: impl FnOnce() -> T) -> T {
-    pids.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
-    let measured = measure();
-    pids.iter().for_each(|pid| signal(*pid, Signal::SIGCONT));
-    measured
 }
 
 fn ordinary_work(worker: &mut Probe, lab: &Lab) -> Vec<(&'static str, Cost)> {

@@ -1,8 +1,7 @@
 //! Containers that others start, restart and make anew.
 
-use guard_tests::confine::{Probe, probe, signal};
+use guard_tests::confine::{Probe, probe, while_stopped};
 use guard_tests::{command, operator, wait_for, wire};
-use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use super::{Docker, answer_of, run_line};
@@ -37,10 +36,8 @@ pub fn beneath_a_cgroup_parent(rounds: usize) {
     daemon_logged(slice, |it| says(it, "was removed"));
     daemon_logged(slice, |it| says(it, "is confined again"));
     // The kernel needs no daemon for it.
-    signal(guest::daemon(), Signal::SIGSTOP);
-    let answer = std::panic::catch_unwind(|| shell("docker start -a kept"));
-    signal(guest::daemon(), Signal::SIGCONT);
-    assert_eq!(answer.unwrap(), "EPERM");
+    let answer = while_stopped(&[guest::daemon()], || shell("docker start -a kept"));
+    assert_eq!(answer, "EPERM");
 
     operator::output(&lab, &["release", slice]);
     assert_eq!(shell("docker start -a kept"), "ok", "the control");
