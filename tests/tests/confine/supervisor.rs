@@ -7,9 +7,9 @@ use std::process::{Command, Stdio};
 
 use guard_tests::confine::debugging::results;
 use guard_tests::confine::sandboxed::{check_work, in_new_workspace};
-use guard_tests::confine::signal;
 use guard_tests::confine::user::UserLab;
-use guard_tests::{Lab, operator, wire};
+use guard_tests::confine::{signal, while_stopped};
+use guard_tests::{Lab, PATIENCE, operator, wire};
 use nix::sys::signal::Signal;
 
 /// The kernel grants no user namespace to a process whose group has no number in its own. So this
@@ -299,6 +299,29 @@ fn listed_destinations_answer_and_an_outsiders_socket_in_the_workspace_does_not(
         let seen = results(command.arg(address.port().to_string()).arg(named));
         assert_eq!(seen, expected, "{guard:?}");
     }
+}
+
+#[test]
+fn a_datagram_is_answered_though_the_keeper_was_stopped_meanwhile() {
+    let program = "import os, socket, sys
+client = socket.socket(type=socket.SOCK_DGRAM)
+client.settimeout(30)
+client.sendto(str(os.getppid()).encode(), ('127.0.0.1', int(sys.argv[1])))
+print('=>', client.recv(9).decode())";
+    let server = UdpSocket::bind("127.0.0.1:0").unwrap();
+    server.set_read_timeout(Some(PATIENCE)).unwrap();
+    let (user, address) = (UserLab::plain(4001), server.local_addr().unwrap());
+    let guard = user.sandboxed("landlock", &["--connect", &address.to_string()]);
+    let mut client = python(in_new_workspace(&user, &guard), program);
+    let client = std::thread::spawn(move || results(client.arg(address.port().to_string())));
+    let mut keeper = [0; 9];
+    let (length, peer) = server.recv_from(&mut keeper).unwrap();
+    let keeper = str::from_utf8(&keeper[..length]).unwrap().parse().unwrap();
+    for _ in 0..10 {
+        while_stopped(&[keeper], || ());
+    }
+    server.send_to(b"late", peer).unwrap();
+    assert_eq!(client.join().unwrap(), ["late"]);
 }
 
 #[test]

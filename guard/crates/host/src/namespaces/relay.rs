@@ -134,7 +134,11 @@ fn open_for(
     spawn(move || {
         let mut datagram = vec![0; MAX_DATAGRAM];
         loop {
-            let length = answers.recv(&mut datagram)?;
+            let length = match answers.recv(&mut datagram) {
+                // A read with a time-out is not restarted after a signal, or after a stop.
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+                received => received?,
+            };
             inside.send_to(&datagram[..length], peer)?;
         }
     });
