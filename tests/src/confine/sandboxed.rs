@@ -45,7 +45,7 @@ pub const WORK: [Work; 12] = [
     ("pwntools", r#"PWNLIB_NOTERM=1 python3 -c '
 from pwn import PTY, context, listen, process, remote
 context.log_level = "error"
-shell = process(["sh", "-c", "read word; echo $word >/dev/tty; sleep 9"], stdin=PTY, stdout=PTY)
+shell = process(["sh", "-c", "read word; echo $word >/dev/tty; read word"], stdin=PTY, stdout=PTY)
 server = listen(0, "127.0.0.1")
 remote("127.0.0.1", server.lport).sendline(b"relayed")
 shell.send(server.recvline())
@@ -63,7 +63,7 @@ import os, pty, signal
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 child, terminal = pty.fork()
 if not child:
-    os.execvp("sh", ["sh", "-c", "echo ready >$(tty); exec sleep 9"])
+    os.execvp("sh", ["sh", "-c", "echo ready >$(tty); exec sleep 170"])
 said = os.read(terminal, 5)
 os.write(terminal, b"\x03")
 print("=>", said.decode(), os.WTERMSIG(os.waitpid(child, 0)[1]))'"#, "ready 2"),

@@ -9,7 +9,7 @@ use guard_tests::confine::debugging::results;
 use guard_tests::confine::sandboxed::{check_work, in_new_workspace};
 use guard_tests::confine::user::UserLab;
 use guard_tests::confine::{signal, while_stopped};
-use guard_tests::{Lab, PATIENCE, operator, wire};
+use guard_tests::{Lab, PATIENCE, operator, wait_for, wire};
 use nix::sys::signal::Signal;
 
 /// The kernel grants no user namespace to a process whose group has no number in its own. So this
@@ -315,7 +315,7 @@ print('=>', client.recv(9).decode())";
     let mut client = python(in_new_workspace(&user, &guard), program);
     let client = std::thread::spawn(move || results(client.arg(address.port().to_string())));
     let mut keeper = [0; 9];
-    let (length, peer) = server.recv_from(&mut keeper).unwrap();
+    let (length, peer) = wait_for("a datagram", || server.recv_from(&mut keeper).ok());
     let keeper = str::from_utf8(&keeper[..length]).unwrap().parse().unwrap();
     for _ in 0..10 {
         while_stopped(&[keeper], || ());

@@ -64,7 +64,7 @@ fn journald_gets_every_record() {
         .is_none_or(|entry| !entry.contains("GUARD_EVENT=stop"))
     {
         let mut buffer = [0; 4096];
-        let length = journald.recv(&mut buffer).unwrap();
+        let length = wait_for("an entry", || journald.recv(&mut buffer).ok());
         entries.push(String::from_utf8(buffer[..length].to_vec()).unwrap());
     }
     let messages = entries.iter().flat_map(|entry| entry.lines());
