@@ -42,6 +42,7 @@ const ON_ONE_KERNEL: &[(&str, &str)] = &[
     ("ebpf_sandbox::probing", "6.12"),
     ("ebpf_sandbox::slow_honest", "newest"),
     ("ebpf_sandbox::the_operator", "6.12"),
+    ("grants::", "newest"),
     ("idle::", "newest"),
     ("kernel::", "newest"),
     ("landlock::a_replaced", "6.12"),
