@@ -79,9 +79,12 @@ fn a_kernel_whose_btf_lacks_the_hooks_is_sent_to_no_reboot() {
 #[ignore = "runs in the guest `ubuntu`"]
 fn the_main_job_runs_in_a_sandbox() {
     let (alice, server) = (Alice::log_in(), tool("gdb-mcp").join("venv/bin/gdb-mcp"));
-    // The tools may lie in root's home.
-    for folder in tool("gdb-mcp")
-        .ancestors()
+    // The tools may lie in root's home, and so may the Python that their venv links to.
+    let python = server.with_file_name("python3").canonicalize().unwrap();
+    let folders = [&server, &python].map(|file| file.ancestors().skip(1));
+    for folder in folders
+        .into_iter()
+        .flatten()
         .filter(|it| it.parent().is_some())
     {
         shell(&format!("chmod o+x {folder:?}"));
